@@ -1,0 +1,75 @@
+"""Gradient accumulation for JAX: the update that the large batch would give."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from jaxaccum.core.buffer import accumulate_buffer, clear_buffer
+from jaxaccum.core.loss_scale import DynamicLossScale, scale_loss
+from jaxaccum.core.migration import fold_replicas, from_multisteps
+from jaxaccum.core.report import Report, report
+from jaxaccum.core.state import AccumulationState, reset
+from jaxaccum.core.transform import GradientAccumulation, flush
+from jaxaccum.gradients.autocast import autocast, full_precision
+from jaxaccum.gradients.equivalence import Equivalence, check_equivalence
+from jaxaccum.gradients.memory import suggest_microbatch_size
+from jaxaccum.gradients.per_replica import per_replica
+from jaxaccum.gradients.value_and_grad import value_and_grad
+from jaxaccum.training.checkpoints import CheckpointError, restore_checkpoint, save_checkpoint
+from jaxaccum.training.data import Windows, accumulate_gradient, windows
+from jaxaccum.training.engine import Engine
+from jaxaccum.training.hooks import EMA, EarlyStopping, Hook
+from jaxaccum.training.state import EngineState
+
+if TYPE_CHECKING:
+    from jaxaccum.training.cell import AccumulationCell
+    from jaxaccum.training.train_state import TrainState
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "EMA",
+    "AccumulationCell",
+    "AccumulationState",
+    "CheckpointError",
+    "DynamicLossScale",
+    "EarlyStopping",
+    "Engine",
+    "EngineState",
+    "Equivalence",
+    "GradientAccumulation",
+    "Hook",
+    "Report",
+    "TrainState",
+    "Windows",
+    "accumulate_buffer",
+    "accumulate_gradient",
+    "autocast",
+    "check_equivalence",
+    "clear_buffer",
+    "flush",
+    "fold_replicas",
+    "from_multisteps",
+    "full_precision",
+    "per_replica",
+    "report",
+    "reset",
+    "restore_checkpoint",
+    "save_checkpoint",
+    "scale_loss",
+    "suggest_microbatch_size",
+    "value_and_grad",
+    "windows",
+]
+
+# These subclass Flax's classes, so they are imported when they are first used.
+_NEEDS_FLAX = {"AccumulationCell": "cell", "TrainState": "train_state"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _NEEDS_FLAX:
+        raise AttributeError(f"module 'jaxaccum' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"jaxaccum.training.{_NEEDS_FLAX[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,1 @@
+"""The transform and its state. Nothing here knows of models."""

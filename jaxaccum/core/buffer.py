@@ -1,0 +1,136 @@
+"""The gradient buffer: make it, add to it, measure it, clear it."""
+
+import functools
+from typing import Any
+
+import chex
+import jax
+import jax.numpy as jnp
+
+from jaxaccum.core import arguments, compat, trees
+from jaxaccum.core.trees import PyTree
+
+
+def zeros_like(leaf: Any, dtype: Any) -> jax.Array:
+    """Zeros with the shape and the sharding of `leaf`."""
+    if trees.is_traced(leaf):
+        # Under jit, jnp.zeros_like forgets an Auto sharding. A select inherits it.
+        return jnp.where(False, leaf.astype(dtype), jnp.zeros((), dtype))
+    return jnp.zeros_like(leaf, dtype)
+
+
+def new_buffer(params: PyTree, dtype: Any = None) -> PyTree:
+    """Zeros shaped like `params`. Integer leaves keep their dtype and are never added to."""
+
+    def zeros(leaf: Any) -> jax.Array | None:
+        if not trees.is_inexact(leaf):
+            return zeros_like(leaf, jnp.result_type(leaf)) if trees.is_numeric(leaf) else None
+        overridden = dtype is not None and not jnp.iscomplexobj(leaf)
+        return zeros_like(leaf, dtype if overridden else trees.widened(leaf))
+
+    return jax.tree.map(zeros, params)
+
+
+def check_gradients(grads: PyTree, reference: PyTree) -> None:
+    """Raises, with the leaf's path, unless `grads` matches the parameters or their buffer."""
+    given = trees.named_leaves(grads, "grads", keep_none=True)
+    expected = trees.named_leaves(reference, "grads", keep_none=True)
+    if given.keys() != expected.keys():
+        missing = [f"{path} is missing" for path in expected if path not in given]
+        extra = [f"{path} has no parameter" for path in given if path not in expected]
+        raise ValueError(
+            f"The gradients do not match the parameters: {'; '.join(missing[:3] + extra[:3])}."
+        )
+    for path, like in expected.items():
+        grad = given[path]
+        if not trees.is_inexact(like):
+            if trees.is_inexact(grad):
+                raise ValueError(
+                    f"{path} is a gradient, but its parameter is not a floating-point array."
+                )
+        elif not trees.is_numeric(grad):
+            raise ValueError(
+                f"{path} is {arguments.describe(grad)}, but its parameter needs a gradient. "
+                "Pass only the trained parameters to init."
+            )
+        elif jnp.shape(grad) != jnp.shape(like):
+            raise ValueError(
+                f"{path} has shape {jnp.shape(grad)}, but its parameter has {jnp.shape(like)}."
+            )
+        elif jnp.iscomplexobj(grad) and not jnp.iscomplexobj(like):
+            raise ValueError(f"{path} is complex, but its parameter is real.")
+
+
+def accumulate_buffer(buffer: PyTree, grads: PyTree, factor: chex.Numeric) -> PyTree:
+    """Returns `buffer + grads * factor`, computed in at least float32.
+
+    Args:
+        buffer: A pytree of sums. The result has its dtypes.
+        grads: Gradients of the same structure and shapes. They are never broadcast.
+        factor: A scalar. Zero adds nothing, even where `grads` is NaN.
+
+    Example:
+        >>> buffer = jaxaccum.accumulate_buffer(jnp.zeros(2), jnp.array([2.0, 4.0]), 1 / 2)
+        >>> buffer.tolist()
+        [1.0, 2.0]
+    """
+    check_gradients(grads, buffer)
+    arguments.real_scalar("factor", factor)
+    ignored = factor == 0
+
+    def add(total: jax.Array, grad: jax.Array) -> jax.Array:
+        wide = trees.widened(total)
+        term = jnp.asarray(grad, wide) * jnp.asarray(factor, wide)
+        if ignored is not False:
+            term = jnp.where(ignored, 0, term)  # Select, not multiply: 0 * NaN is NaN.
+        return (jnp.asarray(total, wide) + term).astype(jnp.result_type(total))
+
+    return trees.map_inexact(add, buffer, grads)
+
+
+def clear_buffer(buffer: PyTree) -> PyTree:
+    """Returns zeros with the shapes, dtypes and shardings of `buffer`, whatever it held.
+
+    Example:
+        >>> jaxaccum.clear_buffer(jnp.array([1.0, jnp.nan])).tolist()
+        [0.0, 0.0]
+    """
+    return jax.tree.map(lambda leaf: zeros_like(leaf, jnp.result_type(leaf)), buffer)
+
+
+def scalar_dtype(tree: PyTree) -> Any:
+    """The dtype for weights and norms: float32, unless that would cost `tree` digits."""
+    leaves = filter(trees.is_inexact, jax.tree.leaves(tree))
+    return jnp.result_type(jnp.float32, *{jnp.finfo(trees.widened(x)).dtype for x in leaves})
+
+
+def global_norm(tree: PyTree) -> tuple[jax.Array, jax.Array]:
+    """The norm of all leaves together, and whether every element is finite.
+
+    Squares overflow long before their roots, so a second sum is taken of shrunken values. That one
+    is finite exactly if the elements are.
+    """
+    dtype = scalar_dtype(tree)
+    shrink = 2.0 ** -(jnp.finfo(dtype).maxexp * 5 // 8)
+    parts = []
+    for leaf in filter(trees.is_inexact, jax.tree.leaves(tree)):
+        parts += [leaf.real, leaf.imag] if jnp.iscomplexobj(leaf) else [leaf]
+    sums = [_sums_of_squares(jnp.asarray(part, dtype), shrink) for part in parts]
+    plain, shrunken = functools.reduce(jnp.add, sums, jnp.zeros(2, dtype))
+    norm = jnp.where(jnp.isfinite(plain), jnp.sqrt(plain), jnp.sqrt(shrunken) / shrink)
+    return norm, jnp.isfinite(shrunken)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _sums_of_squares(x: jax.Array, shrink: float) -> jax.Array:
+    # The negligible addend keeps XLA from squaring first and shrinking afterwards.
+    squares = (jnp.square(x), jnp.square(x * shrink + shrink))
+    devices = jax.typeof(x).sharding.mesh
+    if x.ndim > 1 and len(devices.manual_axes) == len(devices.axis_names):
+        # One reduction of both reads x once, and XLA's CPU backend does not store the squares as it
+        # may for jnp.sum. It adds in sequence, so for accuracy it covers only one axis, and it
+        # would gather a sharded x, so it is for arrays that are on one device.
+        zero = compat.vary(jnp.zeros((), x.dtype), compat.varying_axes(x))
+        add = lambda a, b: (a[0] + b[0], a[1] + b[1])
+        squares = jax.lax.reduce(squares, (zero, zero), add, [x.ndim - 1])
+    return jnp.stack([part.sum() for part in squares])

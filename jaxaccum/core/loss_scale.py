@@ -1,0 +1,94 @@
+"""Loss scaling, which keeps small float16 gradients from rounding to zero."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxaccum.core import arguments
+from jaxaccum.core.state import find_state, unboxed
+from jaxaccum.core.trees import PyTree
+
+
+def checked_scale(name: str, value: Any, mend: str = "") -> float:
+    """A scale that float32 can hold, and its inverse too."""
+    arguments.number_between(name, value, 0, mend=mend)
+    return arguments.number_between(name, value, 2.0**-126, 2.0**126)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class DynamicLossScale:
+    """A loss scale that backs off after an overflow and grows while there is none.
+
+    Pass it as `loss_scale=` to `GradientAccumulation`, and differentiate `scale_loss`. The scale
+    changes only when a window closes.
+
+    Attributes:
+        init_scale: The first scale.
+        growth_factor: Multiplies the scale after `growth_interval` good windows in a row.
+        backoff_factor: Multiplies the scale once for a window with any overflow.
+        growth_interval: The number of good windows between growths.
+        min_scale: The floor, which may be below 1.
+        max_scale: The ceiling.
+
+    Example:
+        >>> scale = jaxaccum.DynamicLossScale(init_scale=1024)
+        >>> tx = jaxaccum.GradientAccumulation(optax.sgd(1.0), steps=1, loss_scale=scale)
+        >>> _, state = tx.update(jnp.array(jnp.inf), tx.init(jnp.zeros(())))
+        >>> float(jaxaccum.report(state).loss_scale)
+        512.0
+    """
+
+    init_scale: float = 2.0**16
+    growth_factor: float = 2.0
+    backoff_factor: float = 0.5
+    growth_interval: int = 2000
+    min_scale: float = 1.0
+    max_scale: float = 2.0**24
+
+    def __post_init__(self) -> None:
+        arguments.number_between("growth_factor", self.growth_factor, 1)
+        arguments.number_between("backoff_factor", self.backoff_factor, 0, 1)
+        arguments.positive_int("growth_interval", self.growth_interval)
+        for name in "init_scale", "min_scale", "max_scale":
+            checked_scale(name, getattr(self, name))
+        if not self.min_scale <= self.init_scale <= self.max_scale:
+            raise ValueError(
+                "The scales must obey min_scale <= init_scale <= max_scale, got "
+                f"min_scale={self.min_scale}, init_scale={self.init_scale}, "
+                f"max_scale={self.max_scale}."
+            )
+
+
+def next_scale(
+    rule: DynamicLossScale | float, scale: jax.Array, good_windows: jax.Array, overflowed: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """The scale and its growth counter after a window has closed."""
+    if not isinstance(rule, DynamicLossScale):
+        return jnp.full_like(scale, rule), good_windows
+    good_windows = jnp.where(overflowed, 0, good_windows + 1)
+    grows = good_windows >= min(rule.growth_interval, 2**31 - 1)
+    scale = jnp.where(grows, scale * float(rule.growth_factor), scale)
+    scale = jnp.where(overflowed, scale * float(rule.backoff_factor), scale)
+    scale = jnp.clip(scale, float(rule.min_scale), float(rule.max_scale))
+    return scale, jnp.where(grows, 0, good_windows)
+
+
+def scale_loss(loss: jax.Array, state: PyTree) -> jax.Array:
+    """Multiplies `loss` by the float32 loss scale. The transform divides it out again.
+
+    Args:
+        loss: The loss to differentiate.
+        state: An `AccumulationState`, or anything that holds exactly one.
+
+    Returns:
+        The scaled loss, or `loss` itself if the transform has no scale.
+
+    Example:
+        >>> tx = jaxaccum.GradientAccumulation(optax.sgd(1.0), steps=2, loss_scale=128)
+        >>> float(jaxaccum.scale_loss(jnp.array(0.5), tx.init(jnp.zeros(()))))
+        64.0
+    """
+    scale = find_state(state).loss_scale
+    return loss if scale is None else loss * unboxed(scale)

@@ -1,0 +1,134 @@
+"""The options of the transform, and their checks."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import chex
+import jax
+import jax.numpy as jnp
+import optax
+
+from jaxaccum.core import arguments
+from jaxaccum.core.loss_scale import DynamicLossScale, checked_scale
+from jaxaccum.core.replicas import AxisName
+from jaxaccum.core.trees import PyTree
+
+StepsSchedule = Callable[[jax.Array], chex.Numeric]
+Handler = Callable[[PyTree], PyTree] | optax.GradientTransformation
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Settings:
+    """The checked arguments of `GradientAccumulation`."""
+
+    steps: int | StepsSchedule
+    optimizer: optax.GradientTransformationExtraArgs
+    clip_norm: float | None
+    nonfinite: str
+    loss_scale: DynamicLossScale | float | None
+    handlers: tuple[optax.GradientTransformationExtraArgs, ...]
+    buffer_dtype: Any
+    axis_name: AxisName | None
+    mesh: jax.sharding.Mesh | None
+    mesh_axis: str
+
+    @property
+    def keeps_buffer(self) -> bool:
+        return self.steps != 1
+
+    @property
+    def replica_axis(self) -> AxisName | None:
+        return self.axis_name if self.mesh is None else self.mesh_axis
+
+    def window_length(self, updates: chex.Numeric) -> jax.Array:
+        """The length of a window that opens after so many updates."""
+        if not callable(self.steps):
+            return jnp.asarray(self.steps, jnp.int32)
+        length = self.steps(jnp.asarray(updates, jnp.int32))
+        arguments.real_scalar("The result of the steps schedule", length)
+        return jnp.maximum(jnp.round(length).astype(jnp.int32), 1)
+
+
+def is_transformation(value: Any) -> bool:
+    return callable(getattr(value, "init", None)) and callable(getattr(value, "update", None))
+
+
+def checked_steps(steps: Any) -> int | StepsSchedule:
+    if callable(steps):
+        return steps
+    mend = ""
+    if is_transformation(steps):
+        mend = " The order is GradientAccumulation(optimizer, steps)."
+    elif isinstance(steps, float) and steps > 0 and not steps.is_integer():
+        mend = " For a batch of 10 in fours, use value_and_grad(microbatch_size=4)."
+    return arguments.positive_int("steps", steps, alternative=" or a schedule", mend=mend)
+
+
+def checked_optimizer(optimizer: Any) -> optax.GradientTransformationExtraArgs:
+    if not is_transformation(optimizer):
+        raise TypeError(
+            "optimizer must be an optax transformation such as optax.adamw(1e-3), "
+            f"got {arguments.describe(optimizer)}."
+        )
+    if isinstance(optimizer, optax.MultiSteps):
+        raise TypeError("optimizer is an optax.MultiSteps. Pass the optimizer that it wraps.")
+    return optax.with_extra_args_support(optimizer)
+
+
+def checked_clip_norm(clip_norm: Any) -> float | None:
+    if clip_norm is None:
+        return None
+    return arguments.number_between("clip_norm", clip_norm, 0, mend=" For no clipping, use None.")
+
+
+def checked_loss_scale(loss_scale: Any) -> DynamicLossScale | float | None:
+    if loss_scale is None or isinstance(loss_scale, DynamicLossScale):
+        return loss_scale
+    return checked_scale("loss_scale", loss_scale, " Or pass DynamicLossScale() or None.")
+
+
+def checked_nonfinite(nonfinite: Any, loss_scale: Any) -> str:
+    if nonfinite is None:
+        return "propagate" if loss_scale is None else "skip_window"
+    arguments.one_of("nonfinite", nonfinite, ("propagate", "skip_window", "skip_microbatch"))
+    if nonfinite == "propagate" and isinstance(loss_scale, DynamicLossScale):
+        raise ValueError(
+            "nonfinite='propagate' cannot go with a DynamicLossScale, which overflows on purpose "
+            "to find the largest scale. Use 'skip_window' or 'skip_microbatch'."
+        )
+    return nonfinite
+
+
+def checked_handlers(handlers: Any) -> tuple[optax.GradientTransformationExtraArgs, ...]:
+    if is_transformation(handlers) or not isinstance(handlers, list | tuple):
+        raise TypeError(
+            f"handlers must be a list, got {arguments.describe(handlers)}. Write handlers=[...]."
+        )
+
+    def as_transformation(index: int, handler: Any) -> optax.GradientTransformation:
+        if is_transformation(handler):
+            return handler
+        if not callable(handler):
+            raise TypeError(
+                f"handlers[{index}] must be a function grads -> grads or an optax "
+                f"transformation, got {arguments.describe(handler)}."
+            )
+        return optax.stateless(lambda grads, _: handler(grads))
+
+    return tuple(optax.with_extra_args_support(as_transformation(*h)) for h in enumerate(handlers))
+
+
+def checked_buffer_dtype(buffer_dtype: Any) -> Any:
+    if buffer_dtype is None:
+        return None
+    try:
+        name = jnp.dtype(buffer_dtype).name
+    except TypeError:
+        name = arguments.describe(buffer_dtype)
+    if name not in ("bfloat16", "float32", "float64"):
+        why = " Sums overflow in float16; bfloat16 is as small." if name == "float16" else ""
+        raise ValueError(f"buffer_dtype must be bfloat16, float32 or float64, got {name}.{why}")
+    if jax.dtypes.canonicalize_dtype(buffer_dtype).name != name:
+        raise ValueError("buffer_dtype=float64 needs jax.config.update('jax_enable_x64', True).")
+    return jnp.dtype(buffer_dtype)

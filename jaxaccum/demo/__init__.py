@@ -1,0 +1,1 @@
+"""A small transformer trained three ways: `python -m jaxaccum.demo`."""

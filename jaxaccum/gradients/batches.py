@@ -1,0 +1,90 @@
+"""Checking a batch and cutting micro-batches from it."""
+
+import math
+from typing import Any
+
+import jax
+from jax.experimental.shard_alike import shard_alike
+from jax.sharding import Mesh, PartitionSpec
+
+from jaxaccum.core import arguments, compat, mesh, trees
+from jaxaccum.core.trees import PyTree
+
+
+def count_rows(batch: PyTree) -> int:
+    """The length of the first axis, which every leaf must share."""
+    leaves = trees.named_leaves(batch, "batch")
+    if not leaves:
+        raise ValueError(f"The batch is empty: {arguments.describe(batch)} holds no array.")
+    first = next(iter(leaves))
+    for path, leaf in leaves.items():
+        if not getattr(leaf, "shape", ()):
+            raise ValueError(
+                f"{path} has no batch axis: it is {arguments.describe(leaf)}. "
+                "Pass what all rows share outside the batch."
+            )
+        if leaf.shape[0] == 0:
+            raise ValueError(f"The batch is empty: {path} has shape {leaf.shape}.")
+        if leaf.shape[0] != leaves[first].shape[0]:
+            raise ValueError(
+                f"{path} has {leaf.shape[0]} rows, but {first} has {leaves[first].shape[0]}. "
+                "The first axis of every leaf must be the batch axis."
+            )
+    return leaves[first].shape[0]
+
+
+def check_splittable(batch: PyTree, devices: Mesh, axis: str) -> None:
+    """Raises unless each replica of `axis` would get its own share of the rows."""
+    rows, replicas = count_rows(batch), devices.shape[axis]
+    if rows % replicas:
+        raise ValueError(
+            f"A batch of {rows} rows cannot be split over the {replicas} replicas of {axis!r}. "
+            "Pad it with rows of weight 0, or drop the last rows."
+        )
+    if not mesh.is_explicit(devices, axis):
+        return
+    for path, leaf in trees.named_leaves(batch, "batch").items():
+        if axis not in jax.tree.leaves(mesh.spec_of(leaf)[:1]):
+            raise ValueError(
+                f"{path} is not sharded over the Explicit axis {axis!r}, so each replica would "
+                f"compute all of it. Use jax.device_put(batch, NamedSharding(mesh, P({axis!r})))."
+            )
+
+
+def with_row_sharding(x: jax.Array, axes: Any) -> jax.Array:
+    """`x` with its first axis sharded over the Explicit `axes`, or over none."""
+    sharding = jax.typeof(x).sharding
+    if sharding.spec[0] == axes:
+        return x
+    return compat.reshard(x, sharding.update(spec=PartitionSpec(axes, *sharding.spec[1:])))
+
+
+def take_rows(batch: PyTree, start: Any, size: int) -> PyTree:
+    """Rows `start` to `start + size`, spread over devices as the batch is."""
+
+    def take(x: Any) -> jax.Array:
+        sharding = jax.typeof(x).sharding
+        axes, devices = sharding.spec[0], sharding.mesh
+        # JAX refuses to slice an axis that is sharded Explicitly.
+        rows = jax.lax.dynamic_slice_in_dim(with_row_sharding(x, None), start, size)
+        if axes is not None:
+            shards = math.prod(devices.shape[axis] for axis in jax.tree.leaves(axes))
+            return rows if size % shards else with_row_sharding(rows, axes)
+        if devices.are_all_axes_auto and not devices.empty and not trees.is_key(x):
+            # XLA would compute a slice whole on every device. An Auto sharding cannot be read, but
+            # it can be borrowed from rows taken at even strides, which XLA then drops as unused.
+            stride = x.shape[0] // size
+            rows, _ = shard_alike(rows, jax.lax.slice_in_dim(x, 0, stride * size, stride))
+        return rows
+
+    return jax.tree.map(take, batch)
+
+
+def rows_per_replica(microbatch_size: int, devices: Mesh | None, axis: str) -> int:
+    replicas = 1 if devices is None else devices.shape[axis]
+    if microbatch_size % replicas:
+        raise ValueError(
+            f"microbatch_size counts rows over all devices, so it must be a multiple of the "
+            f"{replicas} replicas of {axis!r}, got {microbatch_size}."
+        )
+    return microbatch_size // replicas

@@ -1,0 +1,50 @@
+"""Lets a function that changes NNX objects in place be traced as a pure one."""
+
+import functools
+import inspect
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+
+def call_through(
+    run: Callable[[Callable[[], Any]], Any],
+    fn: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+) -> Any:
+    """Returns `run(lambda: fn(*args, **kwargs))`, where `run` traces what it is given.
+
+    NNX forbids changing an object inside a trace that did not create it. So `fn` works on copies,
+    and the variables that it changed (batch statistics, random streams) are written back.
+    """
+    nnx: Any = sys.modules.get("flax.nnx")  # If it was never imported, there are no such objects.
+    if nnx is None:
+        return run(lambda: fn(*args, **kwargs))
+    is_object = lambda x: isinstance(x, nnx.Object | nnx.Variable)
+
+    while isinstance(fn, functools.partial):
+        fn, args, kwargs = fn.func, (*fn.args, *args), {**fn.keywords, **kwargs}
+    if inspect.ismethod(fn) and is_object(fn.__self__):
+        fn, args = fn.__func__, (fn.__self__, *args)
+    leaves, treedef = jax.tree.flatten((fn, args, kwargs), is_leaf=is_object)
+    objects = {index: leaf for index, leaf in enumerate(leaves) if is_object(leaf)}
+    if not objects:
+        return run(lambda: fn(*args, **kwargs))
+    graphdef, state = nnx.split(objects)
+    contents = lambda variable: list(map(id, jax.tree.leaves(variable)))
+    before = {path: contents(variable) for path, variable in nnx.to_flat_state(state)}
+
+    def on_copies() -> tuple[Any, Any]:
+        copies = nnx.merge(graphdef, jax.tree.map(lambda x: x, state))
+        fn, args, kwargs = treedef.unflatten([copies.get(*item) for item in enumerate(leaves)])
+        result = fn(*args, **kwargs)
+        after = nnx.to_flat_state(nnx.state(copies))
+        changed = {path: new for path, new in after if contents(new) != before.get(path)}
+        return result, nnx.from_flat_state(changed)
+
+    result, changed = run(on_copies)
+    nnx.update(objects, changed)
+    return result

@@ -1,0 +1,68 @@
+"""Gradients that stay on their replica, for `GradientAccumulation(mesh=...)`."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+
+from jaxaccum.core import arguments
+from jaxaccum.core.mesh import as_row, check_mesh, check_replicated, on_replicas
+from jaxaccum.gradients import batches, randomness
+
+
+def per_replica(
+    fn: Callable[..., Any],
+    mesh: jax.sharding.Mesh,
+    mesh_axis: str = "data",
+    *,
+    batch_argnums: Sequence[int] = (1,),
+) -> Callable[..., Any]:
+    """Runs `fn(params, batch, ...)` on each replica's rows, and reduces nothing.
+
+    Call the result under `jit`. Every replica gets the other arguments whole, except that each
+    random key among them is replaced by a key of that replica's own. Inside `fn`, statistics are
+    those of the replica's rows unless it applies `jax.lax.pmean` over `mesh_axis`.
+
+    Args:
+        fn: Usually computes the loss, the gradients and the weight.
+        mesh: The devices. Its other axes may shard the parameters.
+        mesh_axis: The data-parallel axis.
+        batch_argnums: The positions of the arguments whose rows are split.
+
+    Returns:
+        A function whose every output has a leading axis with one row per replica.
+
+    Example:
+        >>> mesh = jax.sharding.Mesh(jax.devices()[:1], ("data",))
+        >>> grad_fn = jaxaccum.per_replica(jax.grad(lambda w, x: jnp.mean(x @ w)), mesh)
+        >>> jax.jit(grad_fn)(jnp.ones(3), jnp.ones((8, 3))).shape
+        (1, 3)
+    """
+    arguments.function("fn", fn)
+    if mesh is None:
+        raise TypeError("mesh must be a jax.sharding.Mesh, got None.")
+    check_mesh(mesh, mesh_axis)
+    if not isinstance(batch_argnums, Sequence) or min(batch_argnums, default=-1) < 0:
+        raise ValueError(f"batch_argnums must list positions such as (1, 2), got {batch_argnums}.")
+
+    def on_one_replica(shared: Any, split: list[Any]) -> tuple[None, Any]:
+        args, kwargs = randomness.fold_keys(shared, jax.lax.axis_index(mesh_axis))
+        for position, rows in zip(batch_argnums, split):
+            args[position] = rows
+        return None, as_row(fn(*args, **kwargs))
+
+    @functools.wraps(fn, updated=())
+    def mapped(*args: Any, **kwargs: Any) -> Any:
+        if len(args) <= max(batch_argnums):
+            raise TypeError(
+                f"The batch must be positional argument {max(batch_argnums)}, counting from 0, but "
+                f"there are {len(args)}. Call fn(params, batch, ...), or set batch_argnums."
+            )
+        split = [args[position] for position in batch_argnums]
+        whole = [None if position in batch_argnums else x for position, x in enumerate(args)]
+        check_replicated(whole[0], mesh_axis)
+        batches.check_splittable(split if len(split) > 1 else split[0], mesh, mesh_axis)
+        return on_replicas(on_one_replica, mesh, mesh_axis, (whole, kwargs), split)[1]
+
+    return mapped

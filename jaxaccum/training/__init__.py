@@ -1,0 +1,1 @@
+"""From a model and a data loader to a training run."""

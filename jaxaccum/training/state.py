@@ -1,0 +1,53 @@
+"""The state of a training run."""
+
+from typing import Any, NamedTuple
+
+import jax
+
+from jaxaccum.core.state import AccumulationState
+from jaxaccum.core.trees import PyTree, is_traced
+
+
+class EngineState(NamedTuple):
+    """Everything that changes while an `Engine` trains, as one pytree of arrays.
+
+    `report`, `reset` and `save_checkpoint` take it whole.
+
+    Attributes:
+        params: The parameters, frozen ones included.
+        model_state: Batch statistics, random streams and the like.
+        opt_state: The transform's state.
+        key: The random key of the next micro-step.
+        hook_states: One state per hook, in their order.
+        pending: The gradients between `backward` and `step`, and otherwise `None`.
+    """
+
+    params: PyTree
+    model_state: PyTree
+    opt_state: AccumulationState
+    key: jax.Array
+    hook_states: tuple[PyTree, ...]
+    pending: Any = None
+
+
+def is_donated(state: EngineState) -> bool:
+    counter = state.opt_state.micro_step
+    return isinstance(counter, jax.Array) and not is_traced(counter) and counter.is_deleted()
+
+
+def check_state(state: Any, *, allow_donated: bool = False) -> None:
+    if not isinstance(state, EngineState):
+        raise TypeError(f"state must come from engine.init, got a {type(state).__name__}.")
+    if is_donated(state) and not allow_donated:
+        raise ValueError(
+            "This state was donated to an earlier step, which reused its memory. Go on with the "
+            "state that the step returned: state, logs = engine.train_step(state, batch)."
+        )
+
+
+def idle(state: EngineState) -> EngineState:
+    """`state`, if a new backward pass would lose no gradients."""
+    check_state(state)
+    if state.pending is not None:
+        raise ValueError("The state holds gradients from backward. Call step or zero_grad first.")
+    return state

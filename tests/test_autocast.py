@@ -1,0 +1,242 @@
+"""`autocast`, checked on the lowered program and against float32."""
+
+import functools
+import re
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+from helpers import assert_close, assert_identical, relative_error
+from models import EquinoxNet, LinenNet, NnxNet
+
+from jaxaccum import autocast, full_precision
+
+HALVES = {"f16": jnp.float16, "bf16": jnp.bfloat16}
+rng = np.random.default_rng(0)
+W, X = (jnp.float32(rng.normal(size=shape) / 2) for shape in [(4, 4), (8, 4)])
+MESH = jax.sharding.Mesh(np.array(jax.devices()[:2]), ("data",))
+
+
+def operand_types(fn, *args, ops="dot_general|convolution"):
+    """The floating-point element types that such operations take in the lowered program."""
+    text = jax.jit(fn).lower(*args).as_text()
+    lines = re.findall(rf"stablehlo\.(?:{ops})\b.*", text)
+    signatures = [line.rsplit(" : ", 1)[-1].split("->")[0] for line in lines]
+    return set(re.findall(r"[x<](b?f\d+)>", " ".join(signatures)))
+
+
+def assert_mixed(loss_fn, half, *args, sigmoid=False):
+    """A sigmoid may run in half precision, and is lowered to an exponential and a division."""
+    reference, grad_fn = (jax.value_and_grad(f) for f in (loss_fn, autocast(loss_fn, HALVES[half])))
+    assert operand_types(grad_fn, *args) == {half}
+    sensitive = "reduce|reduce_window|log|rsqrt|sqrt" + ("" if sigmoid else "|exponential|divide")
+    assert operand_types(grad_fn, *args, ops=sensitive) == {"f32"}
+    result = jax.jit(grad_fn)(*args)
+    assert {x.dtype for x in jax.tree.leaves(result)} == {np.dtype("float32")}
+    assert 0 < relative_error(result, jax.jit(reference)(*args)) < 8 * jnp.finfo(HALVES[half]).eps
+
+
+@jax.custom_jvp
+def doubled_jvp(x, w):
+    return x @ w
+
+
+doubled_jvp.defjvp(lambda p, t: (doubled_jvp(*p), 2 * (t[0] @ p[1] + p[0] @ t[1])))
+
+
+@jax.custom_vjp
+def doubled_vjp(x, w):
+    return x @ w
+
+
+doubled_vjp.defvjp(lambda x, w: (x @ w, (x, w)), lambda r, g: (2 * g @ r[1].T, 2 * r[0].T @ g))
+
+
+def layer(x, w):
+    return jnp.tanh(x @ w)
+
+
+def attention(x, w):
+    heads = (x @ w).reshape(1, 8, 2, 2)
+    return jax.nn.dot_product_attention(heads, heads, heads, is_causal=True)
+
+
+def convolution(x, w):
+    return jax.lax.conv(x[None, None], w[None, None], (1, 1), "SAME")
+
+
+BODIES = {
+    "jit": jax.jit(layer),
+    "scan": lambda x, w: jax.lax.scan(lambda h, w: (layer(h, w), None), x, jnp.stack([w, w]))[0],
+    "cond": lambda x, w: jax.lax.cond(x.sum() > 0, layer, lambda x, w: -x @ w, x, w),
+    "checkpoint": jax.checkpoint(lambda x, w: layer(layer(x, w), w)),
+    "shard_map": jax.shard_map(
+        layer, mesh=MESH, in_specs=(jax.P("data"), jax.P()), out_specs=jax.P("data")
+    ),
+    "vmap": jax.vmap(layer, (0, None)),
+    "attention": attention,
+    "convolution": convolution,
+    "custom_jvp": doubled_jvp,
+    "custom_vjp": doubled_vjp,
+    "gated": lambda x, w: (jax.nn.silu(x @ w + w[0]) * (x @ w.T)) @ w,
+    "gelu": lambda x, w: jax.nn.gelu(x @ w + w[0], approximate=False) @ w,
+    "norm": lambda x, w: jax.nn.standardize(x @ w) @ w,
+    "softmax": lambda x, w: jax.nn.softmax(x @ w) @ w,
+    "cross_entropy": lambda x, w: optax.softmax_cross_entropy(x @ w, jax.nn.softmax(x)),
+}
+
+
+@pytest.mark.parametrize("half", HALVES)
+@pytest.mark.parametrize("name", BODIES)
+def test_products_are_half_and_the_rest_is_float32(name, half):
+    assert_mixed(
+        lambda w, x: jnp.mean(BODIES[name](x, w) ** 2), half, W, X, sigmoid=name == "gated"
+    )
+
+
+def test_while_loop():
+    def fn(x):
+        return jax.lax.while_loop(lambda c: c[0] < 3, lambda c: (c[0] + 1, layer(c[1], W)), (0, x))
+
+    assert operand_types(autocast(fn, jnp.float16), X) == {"f16"}
+    assert_close(autocast(fn, jnp.float16)(X), fn(X), 5e-3)
+
+
+def test_inside_vmap_and_shard_map_and_under_a_second_derivative():
+    half = autocast(layer, jnp.float16)
+    specs = {"in_specs": (jax.P("data"), jax.P()), "out_specs": jax.P("data")}
+    for fn in jax.vmap(half, (0, None)), jax.shard_map(half, mesh=MESH, **specs):
+        assert operand_types(jax.grad(lambda w, fn=fn: fn(X, w).sum()), W) == {"f16"}
+    assert operand_types(jax.hessian(lambda w: half(X, w).sum()), W) == {"f16"}
+
+
+def test_eager_equals_jit_and_compiles_a_body_only_once(caplog):
+    fn = autocast(BODIES["jit"], jnp.float16)
+    first = fn(X, W)
+    with jax.log_compiles():
+        fn(X, W)
+    assert "Compiling" not in caplog.text
+    assert_close(first, jax.jit(fn)(X, W), 1e-3)
+
+
+def test_what_is_not_float32_passes_through():
+    @autocast(dtype=jnp.bfloat16)
+    def fn(counts, key, *, name, repeat):
+        """Documented."""
+        return counts @ counts, jax.random.split(key, repeat), name, None
+
+    counts, key = jnp.array([[1001]]), jax.random.key(0)
+    product, keys, *others = fn(counts, key, name="text", repeat=3)
+    assert_identical((product, keys), (counts * counts, jax.random.split(key, 3)))
+    assert others == ["text", None] and fn.__doc__ == "Documented."
+    with jax.enable_x64(True) if hasattr(jax, "enable_x64") else jax.experimental.enable_x64():
+        wide = jnp.asarray(W, jnp.float64)
+        assert operand_types(autocast(layer, jnp.float16), wide, wide) == {"f64"}
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        full_precision(BODIES["gated"]),
+        full_precision(BODIES["scan"]),
+        jax.jit(full_precision(layer)),
+        functools.partial(jnp.matmul, precision="highest"),
+        lambda x, w: jnp.linalg.solve(w, x.T),
+        lambda x, w: jnp.fft.fft(x * w[0]).real,
+        lambda x, w: jnp.vdot(x - w[0], x - w[0]),
+        lambda x, w: jnp.einsum("bi,bi->b", x, x * w[0]),
+    ],
+)
+def test_left_in_full_precision(fn):
+    grad_of = lambda fn: jax.jit(jax.value_and_grad(lambda w: fn(X, w).sum()))
+    assert "f16" not in grad_of(autocast(fn, jnp.float16)).lower(W).as_text()
+    assert_close(grad_of(autocast(fn, jnp.float16))(W), grad_of(fn)(W), 1e-6)
+
+
+def test_a_full_precision_region_ends():
+    fn = autocast(lambda x: layer(full_precision(layer)(x, W), W), jnp.float16)
+    assert operand_types(fn, X) == {"f16", "f32"}
+
+
+@pytest.mark.parametrize(
+    "middle",
+    [
+        jax.nn.gelu,
+        jax.nn.standardize,
+        lambda h: h * jax.lax.rsqrt(jnp.mean(h * h, -1, keepdims=True)),
+        lambda h: jax.nn.softmax(jnp.where(h > 1e9, h, -1e30)),
+        lambda h: (h * 1e4) * (h[::-1] * 1e-9),
+    ],
+)
+def test_large_activations_do_not_overflow_float16(middle):
+    loss_fn = lambda w: jnp.mean(middle((1000 * X) @ w) @ w)
+    half, full = (
+        jax.jit(jax.value_and_grad(f))(W) for f in (autocast(loss_fn, "float16"), loss_fn)
+    )
+    assert relative_error(half, full) < 0.02
+
+
+def test_less_is_kept_for_the_backward_pass():
+    def residual_bytes(fn):
+        pullback = jax.eval_shape(lambda w: jax.vjp(fn, w)[1], W)
+        return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(pullback))
+
+    fn = lambda w: (jax.nn.gelu(jnp.tile(X, (100, 1)) @ w) @ w).sum()
+    assert residual_bytes(autocast(fn, jnp.bfloat16)) < 0.7 * residual_bytes(fn)
+
+
+@pytest.mark.parametrize("form", ["loss", "model", "method", "partial"])
+def test_nnx_updates_statistics_and_streams_in_place(form):
+    mean_square = lambda y: jnp.mean(y**2)
+    wrap = lambda fn: autocast(fn, jnp.float16)
+    plain = lambda model: mean_square(model(X))
+    half = {
+        "loss": wrap(plain),
+        "model": lambda model: mean_square(wrap(model)(X)),
+        "method": lambda model: mean_square(wrap(model.__call__)(X)),
+        "partial": lambda model: wrap(functools.partial(plain, model))(),
+    }[form]
+
+    def two_steps(loss_fn):
+        model, step = NnxNet(), nnx.jit(nnx.value_and_grad(loss_fn))
+        return step(model), step(model), nnx.state(model, nnx.BatchStat), loss_fn(model)
+
+    results = two_steps(half)
+    assert results[0][0] != results[1][0]
+    assert 0 < relative_error(results, two_steps(plain)) < 5e-3
+
+
+@pytest.mark.parametrize("half", HALVES)
+@pytest.mark.parametrize("library", ["nnx", "linen", "equinox"])
+def test_models_with_dropout_and_batchnorm(library, half):
+    key = jax.random.key(0)
+    fresh = lambda state: jax.tree.map(jnp.copy, state)
+    if library == "nnx":
+        graphdef, params, rest = nnx.split(NnxNet(), nnx.Param, ...)
+        forward = lambda p, x: nnx.merge(graphdef, p, fresh(rest))(x)
+    elif library == "linen":
+        variables = LinenNet().init(key, X, False)
+        params = variables["params"]
+        options = {"rngs": {"dropout": key}, "mutable": "batch_stats"}
+        forward = lambda p, x: LinenNet().apply({**variables, "params": p}, x, True, **options)[0]
+    else:
+        model, state = eqx.nn.make_with_state(EquinoxNet)()
+        params, static = eqx.partition(model, eqx.is_inexact_array)
+        row = lambda p, x, key: eqx.combine(p, static)(x, fresh(state), key=key)[0]
+        rows = jax.vmap(row, (None, 0, 0), axis_name="batch")
+        forward = lambda p, x: rows(p, x, jax.random.split(key, len(x)))
+    assert_mixed(lambda p, x: jnp.mean(forward(p, x) ** 2), half, params, X)
+
+
+def test_bad_arguments():
+    for dtype in jnp.float32, jnp.int8, "halfish", None:
+        with pytest.raises(ValueError, match="dtype must be float16 or bfloat16"):
+            autocast(layer, dtype)
+    with pytest.raises(TypeError, match=r"@autocast\(dtype="):
+        autocast(jnp.float16)
+    with pytest.raises(TypeError, match="fn must be a function"):
+        autocast(3, jnp.float16)

@@ -1,0 +1,93 @@
+"""Unequal micro-batches equal the large batch, whatever the optimizer."""
+
+import functools
+
+import jax
+import optax
+import pytest
+from helpers import (
+    apply,
+    assert_close,
+    count_tokens,
+    large_batch,
+    mlp_params,
+    relative_error,
+    split,
+    token_batch,
+    token_loss,
+    token_step,
+    train,
+)
+
+from jaxaccum import GradientAccumulation
+
+ALIASES = """adabelief adadelta adafactor adagrad adam adamax adamaxw adamw adan amsgrad fromage
+lamb lars lion nadam nadamw novograd optimistic_adam_v2 optimistic_gradient_descent radam rmsprop
+rprop sgd sign_sgd signum sm3 yogi""".split()
+LABELS = {"w1": "slow", "b1": "frozen", "w2": "fast"}
+OPTIMIZERS = {
+    **{n: functools.partial(getattr(optax, n), 0.05) for n in ALIASES if hasattr(optax, n)},
+    "noisy_sgd": lambda: optax.noisy_sgd(0.05, key=0),
+    "polyak_sgd": lambda: optax.polyak_sgd(0.05),
+    "lbfgs": lambda: optax.lbfgs(0.05, linesearch=None),
+    "muon": lambda: optax.contrib.muon(0.05),
+    "prodigy": lambda: optax.contrib.prodigy(1.0, estim_lr0=1e-2),
+    "schedule_free": lambda: optax.contrib.schedule_free_adamw(0.05),
+    "chain": lambda: optax.chain(optax.clip_by_global_norm(0.5), optax.adam(0.05), optax.ema(0.5)),
+    "partition": lambda: optax.partition(
+        {"slow": optax.sgd(0.01), "fast": optax.adam(0.1), "frozen": optax.set_to_zero()}, LABELS
+    ),
+    "masked": lambda: optax.masked(optax.adam(0.05), {"w1": True, "b1": False, "w2": True}),
+    "inject": lambda: optax.inject_hyperparams(optax.adamw)(optax.linear_schedule(0.1, 0.0, 4)),
+}
+BATCHES = [token_batch(6, seed, empty=[0, 1] if seed == 1 else []) for seed in range(3)]
+MICROBATCHES = [piece for batch in BATCHES for piece in split(batch, 2)]
+loss_and_grads = jax.jit(jax.value_and_grad(token_loss))
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_equals_the_large_batch_with_one_compilation(name):
+    optimizer, traces = OPTIMIZERS[name](), []
+    tx = GradientAccumulation(optimizer, 3)
+
+    @functools.partial(jax.jit, donate_argnums=(0, 1))
+    def step(params, state, grads, keywords):
+        traces.append(1)
+        return apply(tx, params, state, grads, **keywords)
+
+    params = mlp_params()
+    state = tx.init(params)
+    for index, batch in enumerate(MICROBATCHES):
+        loss, grads = loss_and_grads(params, batch)
+        keywords = {"weight": count_tokens(batch), "value": loss, "flush": index == 5}
+        params, state = step(params, state, grads, keywords)
+    assert relative_error(params, mlp_params()) > 1e-4
+    assert_close(params, large_batch(optimizer, mlp_params(), BATCHES))
+    assert len(traces) == 1
+
+
+def test_without_weights_it_would_differ():
+    tx = GradientAccumulation(optax.sgd(0.05), 3)
+    step = lambda params, state, batch: apply(tx, params, state, loss_and_grads(params, batch)[1])
+    params, _ = train(step, mlp_params(), tx.init(mlp_params()), MICROBATCHES[:3])
+    assert relative_error(params, large_batch(optax.sgd(0.05), mlp_params(), BATCHES[:1])) > 1e-3
+
+
+def test_weight_reaches_it_as_a_member_of_a_chain():
+    tx = optax.chain(GradientAccumulation(optax.adam(0.1), 3), optax.scale(0.5))
+    params, _ = train(token_step(tx), mlp_params(), tx.init(mlp_params()), MICROBATCHES)
+    assert_close(params, large_batch(optax.adam(0.05), mlp_params(), BATCHES))
+
+
+def test_a_line_search_works_with_a_value_fn_of_the_whole_window():
+    optimizer, params = optax.lbfgs(), mlp_params()
+    loss, grads = loss_and_grads(params, BATCHES[0])
+    search = {"grad": grads, "value_fn": lambda params: token_loss(params, BATCHES[0])}
+    expected, _ = apply(optimizer, params, optimizer.init(params), grads, value=loss, **search)
+    tx = GradientAccumulation(optimizer, 3)
+    step = jax.jit(lambda *args, **keywords: apply(tx, *args, **keywords, **search))
+    state = tx.init(params)
+    for batch in MICROBATCHES[:3]:
+        loss, grads = loss_and_grads(params, batch)
+        params, state = step(params, state, grads, weight=count_tokens(batch), value=loss)
+    assert_close(params, expected)
