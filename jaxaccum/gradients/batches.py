@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 import jax
-from jax.experimental.shard_alike import shard_alike
+import jax.numpy as jnp
 from jax.sharding import Mesh, PartitionSpec
 
 from jaxaccum.core import arguments, compat, mesh, trees
@@ -70,11 +70,11 @@ def take_rows(batch: PyTree, start: Any, size: int) -> PyTree:
         if axes is not None:
             shards = math.prod(devices.shape[axis] for axis in jax.tree.leaves(axes))
             return rows if size % shards else with_row_sharding(rows, axes)
-        if devices.are_all_axes_auto and not devices.empty and not trees.is_key(x):
+        if devices.are_all_axes_auto and not devices.empty:
             # XLA would compute a slice whole on every device. An Auto sharding cannot be read, but
-            # it can be borrowed from rows taken at even strides, which XLA then drops as unused.
+            # a select inherits it from rows taken at even strides, which XLA then drops.
             stride = x.shape[0] // size
-            rows, _ = shard_alike(rows, jax.lax.slice_in_dim(x, 0, stride * size, stride))
+            rows = jnp.where(True, rows, jax.lax.slice_in_dim(x, 0, stride * size, stride))
         return rows
 
     return jax.tree.map(take, batch)

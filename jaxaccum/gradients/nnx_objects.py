@@ -23,7 +23,7 @@ def call_through(
     nnx: Any = sys.modules.get("flax.nnx")  # If it was never imported, there are no such objects.
     if nnx is None:
         return run(lambda: fn(*args, **kwargs))
-    is_object = lambda x: isinstance(x, nnx.Object | nnx.Variable)
+    is_object = lambda x: isinstance(x, nnx.Pytree | nnx.Variable)
 
     while isinstance(fn, functools.partial):
         fn, args, kwargs = fn.func, (*fn.args, *args), {**fn.keywords, **kwargs}

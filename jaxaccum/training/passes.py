@@ -78,7 +78,10 @@ class Passes:
         inputs = lambda rows: self.pair(rows[0])[0]
         weight_fn = self.weight_fn and (lambda rows, fn=self.weight_fn: fn(rows[0]))
         weigh = lambda rows: _weight(weight_fn, inputs, rows)
+        # Parts of a batch are joined by a weighted mean, but their terms must add up. So each is
+        # multiplied by the whole weight here, and divided by its own below.
         total = weigh((batch,))
+        cotangent = jax.tree.map(lambda bar: bar * total, cotangent)
 
         def head(state: EngineState, outputs: PyTree, rows: Any) -> Any:
             shapes = [jax.tree.map(jnp.shape, tree) for tree in (rows[1], outputs)]
@@ -86,8 +89,7 @@ class Passes:
                 raise ValueError(f"The cotangent has shape {shapes[0]}, the outputs {shapes[1]}.")
             pairs = zip(jax.tree.leaves(outputs), jax.tree.leaves(rows[1]))
             objective = sum(jnp.sum(y * bar, dtype=trees.widened(y)).real for y, bar in pairs)
-            # Parts of a batch are joined by a weighted mean, but these terms must add up.
-            return scale_loss(objective * (total / weigh(rows)), state), {}
+            return scale_loss(objective / weigh(rows), state), {}
 
         return self._run(
             state, (batch, cotangent), Task(inputs, head, weight_fn, True, True, False)
