@@ -36,7 +36,7 @@ def main() -> None:
         "blocks": (normal(8, 256, 1024, seed=1) / 16, normal(8, 1024, 256, seed=2) / 32),
     }
     ours = functools.partial(jaxaccum.value_and_grad, loss_fn, microbatch_size=1)
-    mean = optax.AccumulationType.MEAN
+    mean = optax.microbatching.AccumulationType.MEAN
     peer = optax.microbatch(jax.value_and_grad(loss_fn), 1, 1, accumulator=mean)
     contenders = {
         "optax.microbatch": (peer, 8),

@@ -4,6 +4,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import optax
 from jax.sharding import NamedSharding, PartitionSpec
 
 import jaxaccum
@@ -11,31 +12,33 @@ from benchmarks import processes, workloads
 from benchmarks.harness import race, table, training
 
 
-def measure() -> None:
-    mesh = processes.join()
+def compare(mesh: jax.sharding.Mesh, rows_each: int) -> list[Any]:
+    size = 2 * rows_each
 
     def put(tree: Any, *axes: str) -> Any:
         sharding = NamedSharding(mesh, PartitionSpec(*axes))
         place = lambda x: jax.make_array_from_callback(x.shape, sharding, lambda index: x[index])
         return jax.tree.map(place, tree)
 
-    params, rows = put(workloads.mlp(8, 512)), workloads.mlp_batches(8, 512)
+    params, rows = put(workloads.mlp(8, 512)), workloads.mlp_batches(size, 512)
     batches, whole = put(rows, "data"), put(jnp.concatenate(rows), "data")
     grad = jax.grad(workloads.mlp_loss)
-    one_call = jaxaccum.value_and_grad(workloads.mlp_loss, microbatch_size=8, mesh=mesh)
+    one_call = jaxaccum.value_and_grad(workloads.mlp_loss, microbatch_size=size, mesh=mesh)
     deferred = jaxaccum.per_replica(grad, mesh)
+    bare = optax.chain(optax.clip_by_global_norm(1.0), workloads.ADAMW)
     runners = {
-        "optax.MultiSteps": training(workloads.multisteps(), grad, params, batches),
-        "the transform with mesh=": training(workloads.ours(mesh=mesh), deferred, params, batches),
-        "value_and_grad with mesh=": training(
-            workloads.ours(steps=1), lambda *args: one_call(*args)[1], params, [whole]
-        ),
+        "peer": training(workloads.multisteps(), grad, params, batches),
+        "transform": training(workloads.ours(mesh=mesh), deferred, params, batches),
+        "one call": training(bare, lambda *args: one_call(*args)[1], params, [whole]),
     }
-    ms = race(runners, rounds=15)
-    table(
-        ["Two processes", "ms per window", "Times as fast as MultiSteps"],
-        ([name, ms[name], ms["optax.MultiSteps"] / ms[name]] for name in ms),
-    )
+    ms = race(runners, rounds=21)
+    return [rows_each, ms["peer"], ms["peer"] / ms["transform"], ms["peer"] / ms["one call"]]
+
+
+def measure() -> None:
+    mesh = processes.join()
+    header = ["Rows per device", "MultiSteps, ms per window", "The transform", "value_and_grad"]
+    table(header, [compare(mesh, rows) for rows in (1, 4, 64)])
 
 
 def main() -> None:

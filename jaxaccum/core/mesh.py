@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from jaxaccum.core import arguments, compat, trees
@@ -72,16 +73,20 @@ def replicate_loose(tree: PyTree, mesh: Mesh | None) -> PyTree:
         return tree
     loose = lambda x: trees.is_array(x) and not trees.is_traced(x) and mesh_of(x) is None
     arrays, rebuild = trees.pick(tree, loose)
-    return rebuild(jax.device_put(arrays, NamedSharding(mesh, PartitionSpec())))
+    return rebuild([_put(x, NamedSharding(mesh, PartitionSpec())) for x in arrays])
 
 
 def placed_like(x: Any, like: Any) -> jax.Array:
     """`x` with the sharding of `like`. Off a mesh it stays uncommitted, as fresh arrays are."""
-    if mesh_of(like) is None:
-        return jnp.asarray(x)
+    return jnp.asarray(x) if mesh_of(like) is None else _put(x, like.sharding)
+
+
+def _put(x: Any, sharding: NamedSharding) -> jax.Array:
+    # Not device_put, which compares the values of all processes, and finds NaN unequal.
     if trees.is_key(x):
-        return jax.device_put(x, like.sharding)
-    return jax.make_array_from_callback(like.shape, like.sharding, lambda index: x[index])
+        data = _put(jax.random.key_data(x), sharding)
+        return jax.random.wrap_key_data(data, impl=jax.random.key_impl(x))
+    return jax.make_array_from_callback(x.shape, sharding, np.asarray(x).__getitem__)
 
 
 def check_rows(given: dict[str, PyTree], mesh: Mesh, axis: str) -> None:

@@ -112,6 +112,9 @@ class Update(Settings):
                 return jax.tree.map(_no_update, params), state
             like = state.buffer if params is None else params
             closing = state.micro_step > 0
+            # This changes no value, but XLA copies a buffer that goes straight into a branch.
+            buffer = trees.map_inexact(lambda x: jnp.where(closing, x, 0), state.buffer)
+            state = state._replace(buffer=buffer)
             return close_window(self, state, closing, params, like, extra, passes_value=True)
 
         return self._run(step, state, params, (params, extra), None)

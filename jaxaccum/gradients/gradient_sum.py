@@ -15,34 +15,37 @@ def add_gradient(
     fn: Callable[[list[jax.Array]], tuple[jax.Array, Any]],
     params: list[jax.Array],
     share: Any,
+    varying_axes: frozenset[Any],
 ) -> tuple[list[jax.Array], jax.Array, Any]:
-    """Returns `sums + share * gradient`, and the loss and outputs of `fn(params)`."""
+    """Returns `sums + share * gradient`, the loss and the outputs of `fn(params)`.
+
+    With a share of 0, the sums stay as they are even if the gradient is NaN.
+    """
+    # Under shard_map or pmap, a backward pass that only some devices skip could deadlock.
+    may_diverge = bool(jax.sharding.get_abstract_mesh().manual_axes) and trees.is_traced(share)
+    in_place = compat.HAS_VJP_REFS and not varying_axes and not may_diverge
 
     # Differentiating wide copies makes the gradients as wide as the sums.
     def of_wide(wide: list[jax.Array]) -> tuple[jax.Array, Any]:
         return fn([x.astype(param.dtype) for x, param in zip(wide, params)])
 
-    wide = [x.astype(total.dtype) for x, total in zip(params, sums)]
-    loss, pullback, outputs = jax.vjp(of_wide, wide, has_aux=True)
-    cotangent = compat.vary(jnp.asarray(share, loss.dtype), compat.varying_axes(loss))
-
-    if not _can_add_in_place(loss, share):
-        (grads,) = pullback(cotangent)
-        return accumulate_buffer(sums, grads, jnp.where(share == 0, 0.0, 1.0)), loss, outputs
-
-    def backward(sums: list[jax.Array]) -> list[jax.Array]:
+    def add(sums: list[jax.Array]) -> tuple[list[jax.Array], jax.Array, Any]:
+        wide = [x.astype(total.dtype) for x, total in zip(params, sums)]
+        loss, pullback, outputs = jax.vjp(of_wide, wide, has_aux=True)
+        cotangent = compat.vary(jnp.asarray(share, loss.dtype), compat.varying_axes(loss))
+        if not in_place:
+            (grads,) = pullback(cotangent)
+            return accumulate_buffer(sums, grads, jnp.where(share == 0, 0.0, 1.0)), loss, outputs
         # The select does nothing, and XLA removes it. It makes vmap batch the sums whenever it
         # batches the loss, which it cannot do later for a reference.
         refs = [jax.new_ref(jnp.where(loss < 0, total, total)) for total in sums]
         pullback.with_refs(refs)(cotangent)
-        return [ref[...] for ref in refs]
+        return [ref[...] for ref in refs], loss, outputs
 
-    # In place, 0 * NaN from pure padding would stay in the sums, so such rows are passed over.
-    return trees.branch(share != 0, backward, lambda sums: sums, sums), loss, outputs
+    def pass_over(sums: list[jax.Array]) -> tuple[list[jax.Array], jax.Array, Any]:
+        # The loss has no weight, so without other outputs XLA drops this forward pass too.
+        loss, outputs = fn(params)
+        return sums, jnp.zeros_like(loss), outputs
 
-
-def _can_add_in_place(loss: jax.Array, share: Any) -> bool:
-    # Under shard_map or pmap, a backward pass that only some devices skip could deadlock.
-    per_device = bool(jax.sharding.get_abstract_mesh().manual_axes)
-    unsafe = compat.varying_axes(loss) or (per_device and trees.is_traced(share))
-    return compat.HAS_VJP_REFS and not unsafe
+    # In place, 0 * NaN from pure padding would stay in the sums.
+    return trees.branch(share != 0 if in_place else True, add, pass_over, sums)

@@ -128,16 +128,16 @@ def accumulate(
         if weight_fn is not None:
             share = jnp.where(weight == 0, 0, share)
 
-        def evaluate(trained: list[jax.Array]) -> tuple[jax.Array, Outputs]:
+        def evaluate(trained: list[jax.Array]) -> tuple[jax.Array, Any]:
             own_keys = randomness.fold_keys(rest, index)
-            outputs = loss_fn(with_trained(trained), microbatch, state, own_keys)
-            return outputs.loss, outputs
+            loss, *others = loss_fn(with_trained(trained), microbatch, state, own_keys)
+            return loss, others
 
-        sums, loss, outputs = add_gradient(sums, evaluate, trained, share)
-        reductions.check_shapes(joins[1:], outputs.aux)
-        values = [loss, *jax.tree.leaves(outputs.aux)]
+        sums, loss, (aux, new_state) = add_gradient(sums, evaluate, trained, share, axes)
+        reductions.check_shapes(joins[1:], aux)
+        values = [loss, *jax.tree.leaves(aux)]
         totals = [join.add(*pair, share) for join, *pair in zip(joins, totals, values)]
-        state = model_state.keep_statistics_unless(weight != 0, outputs.state, state)
+        state = model_state.keep_statistics_unless(weight != 0, new_state, state)
         return (sums, totals, varying(state)), [join.piece(x) for join, x in zip(joins, values)]
 
     state = trees.cast_like(state, state)
