@@ -16,12 +16,16 @@ from benchmarks.harness import floor, looping, race, table
 from jaxaccum.demo import model
 
 
-def compare(name: str, engine: Any, state: Any, loss_fn: Any, weight_fn: Any, data: Any) -> list[Any]:
+def compare(
+    name: str, engine: Any, state: Any, loss_fn: Any, weight_fn: Any, data: Any
+) -> list[Any]:
     tx, params = workloads.ours(), state.params
 
     def step(params: Any, opt_state: Any, batch: Any) -> tuple[Any, Any]:
         loss, grads = jax.value_and_grad(loss_fn)(params, batch)
-        updates, opt_state = tx.update(grads, opt_state, params, weight=weight_fn(batch), value=loss)
+        updates, opt_state = tx.update(
+            grads, opt_state, params, weight=weight_fn(batch), value=loss
+        )
         return optax.apply_updates(params, updates), opt_state
 
     def fit() -> Any:
@@ -53,9 +57,13 @@ def speed() -> Iterator[list[Any]]:
         batch_fn=lambda batch: (batch[:, :-1], batch[:, 1:]),
         weight_fn=model.count_tokens,
     )
-    yield compare("The demo's model", engine, engine.init(), loss_fn, model.count_tokens, batches * 8)
+    yield compare(
+        "The demo's model", engine, engine.init(), loss_fn, model.count_tokens, batches * 8
+    )
     engine, batches = mlp_engine(), workloads.mlp_batches(16) * 4
-    yield compare("MLP, 16 rows", engine, engine.init(workloads.mlp()), workloads.mlp_loss, len, batches)
+    yield compare(
+        "MLP, 16 rows", engine, engine.init(workloads.mlp()), workloads.mlp_loss, len, batches
+    )
 
 
 def peak_memory() -> None:

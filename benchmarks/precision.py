@@ -15,7 +15,9 @@ def memory() -> Iterator[list[Any]]:
     loss_fn, params, batches = workloads.demo()
 
     def measure(fn: Any) -> tuple[int, int]:
-        pullback = jax.eval_shape(lambda p, x: jax.vjp(lambda p: fn(p, x), p)[1], params, batches[0])
+        pullback = jax.eval_shape(
+            lambda p, x: jax.vjp(lambda p: fn(p, x), p)[1], params, batches[0]
+        )
         stats: Any = jax.jit(jax.grad(fn)).lower(params, batches[0]).compile().memory_analysis()
         residuals = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(pullback))
         return residuals, stats.temp_size_in_bytes

@@ -16,7 +16,12 @@ given = lambda params, grads: grads
 
 
 def compare(
-    name: str, grad_fn: Any, params: Any, batches: list[Any], optimizer: Any = ADAMW, rounds: int = 9
+    name: str,
+    grad_fn: Any,
+    params: Any,
+    batches: list[Any],
+    optimizer: Any = ADAMW,
+    rounds: int = 9,
 ) -> list[Any]:
     steps = len(batches)
     runners = {

@@ -14,6 +14,10 @@ DATA = pathlib.Path(__file__).parent / "data"
 NAN = float("nan")
 
 
+def x64():
+    return jax.enable_x64(True) if hasattr(jax, "enable_x64") else jax.experimental.enable_x64()
+
+
 def load_trace(name):
     return json.loads((DATA / "traces" / f"{name}.json").read_text())
 

@@ -10,7 +10,7 @@ import numpy as np
 import optax
 import pytest
 from flax import nnx
-from helpers import assert_close, assert_identical, relative_error
+from helpers import assert_close, assert_identical, relative_error, x64
 from models import EquinoxNet, LinenNet, NnxNet
 
 from jaxaccum import autocast, full_precision
@@ -133,7 +133,7 @@ def test_what_is_not_float32_passes_through():
     product, keys, *others = fn(counts, key, name="text", repeat=3)
     assert_identical((product, keys), (counts * counts, jax.random.split(key, 3)))
     assert others == ["text", None] and fn.__doc__ == "Documented."
-    with jax.enable_x64(True) if hasattr(jax, "enable_x64") else jax.experimental.enable_x64():
+    with x64():
         wide = jnp.asarray(W, jnp.float64)
         assert operand_types(autocast(layer, jnp.float16), wide, wide) == {"f64"}
 

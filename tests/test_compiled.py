@@ -18,8 +18,11 @@ ADAMW = optax.adamw(1e-3)
 
 
 def copies_and_scratch(tx, **keywords):
-    step = jax.jit(functools.partial(apply, tx), donate_argnums=(0, 1))
-    compiled = step.lower(PARAMS, tx.init(PARAMS), PARAMS, **keywords).compile()
+    return measure(functools.partial(apply, tx), PARAMS, tx.init(PARAMS), PARAMS, **keywords)
+
+
+def measure(step, *args, **keywords):
+    compiled = jax.jit(step, donate_argnums=(0, 1)).lower(*args, **keywords).compile()
     copies = re.findall(r"\[256,256\]\S* copy\(", compiled.as_text())
     return len(copies), compiled.memory_analysis().temp_size_in_bytes / SIZE
 
@@ -43,6 +46,16 @@ def test_no_buffer_copies_and_little_scratch(nonfinite, loss_scale, clip_norm):
         assert copies == 0 and scratch <= 0.25
     state = GradientAccumulation(optax.sgd(1.0), 1, **options).init(PARAMS)
     assert state.buffer is None and all(x.ndim == 0 for x in jax.tree.leaves(state))
+
+
+def test_flush_copies_nothing_either():
+    tx = GradientAccumulation(ADAMW, 8)
+
+    def flush(params, state):
+        updates, state = jaxaccum.flush(tx, state, params)
+        return optax.apply_updates(params, updates), state
+
+    assert measure(flush, PARAMS, tx.init(PARAMS)) == (0, pytest.approx(0, abs=0.25))
 
 
 def test_a_bfloat16_buffer_does_not_spend_its_saving_on_scratch():

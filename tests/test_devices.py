@@ -202,8 +202,9 @@ def test_one_gradient_all_reduce_per_window(shape, kind):
     tx = GradientAccumulation(MOMENTUM, 3, clip_norm=99, nonfinite="skip_microbatch", mesh=mesh)
     step, jitted = deferred_step(tx, mesh, rich_loss)
     moves = collectives(jitted, params, tx.init(params), batch)
-    assert all(move.kind == "all-reduce" and move.in_branch for move in moves)
-    assert [move.elements >= size for move in moves if move.elements > 8] == [True]
+    assert [(m.kind, m.in_branch, m.elements >= size) for m in moves] == [
+        ("all-reduce", True, True)
+    ]
     result, _ = train(step, params, tx.init(params), split(BATCH, 8))
     assert_close(result, large_batch(MOMENTUM, rich_params(), [BATCH], rich_loss))
 
@@ -375,3 +376,20 @@ def test_traps_are_refused():
     for message, call in traps:
         with pytest.raises(ValueError, match=message):
             call()
+
+
+def test_mesh_with_a_model_axis_that_shards_the_embedding_convolution_and_scan():
+    mesh, last = make_mesh((2, 2)), P(None, None, "model")
+    params = put(rich_params(), mesh, {"table": P("model"), "kernel": last, "blocks": last})
+    tx = GradientAccumulation(MOMENTUM, 3, mesh=mesh)
+    result, state = train(
+        deferred_step(tx, mesh, rich_loss)[0], params, tx.init(params), split(BATCH, 8)
+    )
+    assert_close(result, large_batch(MOMENTUM, rich_params(), [BATCH], rich_loss))
+    assert_same_sharding(state.buffer, tx.init(params).buffer)
+    grad_fn = jaxaccum.value_and_grad(
+        rich_loss, microbatch_size=10, weight_fn=count_tokens, mesh=mesh
+    )
+    assert_close(
+        jax.jit(grad_fn)(params, BATCH), jax.value_and_grad(rich_loss)(rich_params(), BATCH)
+    )

@@ -81,14 +81,14 @@ def test_evaluation_history_callback_bar_and_log(capsys, caplog):
     assert "Evaluation" in caplog.text
 
 
-@pytest.mark.parametrize(("mode", "updates"), [("min", 9), ("max", 9)])
-def test_early_stopping(mode, updates):
+@pytest.mark.parametrize("mode", ["min", "max"])
+def test_early_stopping(mode):
     # The evaluation loss moves steadily the wrong way, so only the first one is a best.
     rate = 0.001 if mode == "max" else -0.001
     hooks = [jaxaccum.EarlyStopping(patience=2, mode=mode)]
     engine = token_engine(GradientAccumulation(optax.sgd(rate), 4), hooks=hooks)
     _, history = fit(engine=engine, epochs=50, eval_loader=DATA)
-    assert history["update"][-1] == updates
+    assert history["epoch"][-1] == 2
     with pytest.raises(ValueError, match="EarlyStopping needs an eval_loader"):
         fit(engine=engine)
 

@@ -21,9 +21,35 @@ from helpers import (
 
 from jaxaccum import GradientAccumulation
 
-ALIASES = """adabelief adadelta adafactor adagrad adam adamax adamaxw adamw adan amsgrad fromage
-lamb lars lion nadam nadamw novograd optimistic_adam_v2 optimistic_gradient_descent radam rmsprop
-rprop sgd sign_sgd signum sm3 yogi""".split()
+ALIASES = [
+    "adabelief",
+    "adadelta",
+    "adafactor",
+    "adagrad",
+    "adam",
+    "adamax",
+    "adamaxw",
+    "adamw",
+    "adan",
+    "amsgrad",
+    "fromage",
+    "lamb",
+    "lars",
+    "lion",
+    "nadam",
+    "nadamw",
+    "novograd",
+    "optimistic_adam_v2",
+    "optimistic_gradient_descent",
+    "radam",
+    "rmsprop",
+    "rprop",
+    "sgd",
+    "sign_sgd",
+    "signum",
+    "sm3",
+    "yogi",
+]
 LABELS = {"w1": "slow", "b1": "frozen", "w2": "fast"}
 OPTIMIZERS = {
     **{n: functools.partial(getattr(optax, n), 0.05) for n in ALIASES if hasattr(optax, n)},

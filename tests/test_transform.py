@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from helpers import NAN, apply, assert_close, assert_identical, run_scalar
+from helpers import NAN, apply, assert_close, assert_identical, run_scalar, x64
 
 import jaxaccum
 from jaxaccum import GradientAccumulation
@@ -220,7 +220,7 @@ def test_complex_and_float64_are_kept():
     param = jnp.zeros((), jnp.complex64)
     param, state = apply(tx, param, tx.init(param), jnp.array(1 + 2j), flush=True)
     assert_close((param, state.last_grad_norm), (-1 - 2j, 5**0.5))
-    with jax.enable_x64(True) if hasattr(jax, "enable_x64") else jax.experimental.enable_x64():
+    with x64():
         tx, param = GradientAccumulation(SGD, 3), jnp.zeros((), jnp.float64)
         state, step = tx.init(param), jax.jit(lambda *a, **k: apply(tx, *a, **k))
         for weight in 0.1, 0.7, 1.3:

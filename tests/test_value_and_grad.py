@@ -258,3 +258,31 @@ def test_memory_and_program_are_flat_in_the_batch_and_sums_are_in_place(weight_f
     assert scratch[1] <= scratch[0] * 1.01
     if HAS_VJP_REFS:
         assert scratch[0] < 0.25 * sum(x.nbytes for x in params.values())
+
+
+def _with_constants(a, b):
+    return jax.lax.scan(lambda h, _: (jnp.tanh(h * a) * b, None), jnp.ones((6, 4)), length=2)[0]
+
+
+ROWS = jnp.array([1, 1, 5, -1, 9, 0])
+USES = {
+    "slice": lambda w: w[:3],
+    "strided slice": lambda w: jax.lax.slice(w, (0, 0), (5, 4), (2, 1)),
+    "dynamic slice out of bounds": lambda w: jax.lax.dynamic_slice(w, (ROWS[2], 0), (3, 4)),
+    "repeated and missing rows": lambda w: jnp.take(w, ROWS, axis=0, mode="fill", fill_value=0),
+    "tied in jit": lambda w: jax.jit(lambda a, b: a * b)(w, w + 1),
+    "tied in checkpoint": lambda w: jax.checkpoint(lambda a, b: a * b)(w, w),
+    "tied in scan": lambda w: jax.lax.scan(lambda c, r: (c, r[0] * r[1]), 0, (w, w))[1],
+    "scanned and constant": lambda w: jax.lax.scan(lambda c, r: (c, w @ r), 0, w)[1],
+    "scanned after a value": lambda w: jax.lax.map(lambda r: r[0] * jnp.exp(r[1]), (jnp.cos(w), w)),
+    "constant after a value": lambda w: _with_constants(jnp.cos(w), w),
+    "barrier": jax.lax.optimization_barrier,
+    "unused": lambda w: jnp.ones(2),
+}
+
+
+@pytest.mark.parametrize("use", USES)
+def test_uses_of_a_parameter_that_adding_in_place_could_get_wrong(use):
+    loss_fn = lambda w, x: jnp.mean(x**2) * jnp.sum(jnp.sin(USES[use](w)))
+    w = jax.random.normal(jax.random.key(0), (6, 4))
+    assert_close(accumulating(loss_fn, 5, len)(w, X), jax.jit(jax.value_and_grad(loss_fn))(w, X))

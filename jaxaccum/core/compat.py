@@ -37,3 +37,30 @@ def with_equations(jaxpr: Any, equations: list[Any]) -> Any:
     if isinstance(jaxpr, core.Jaxpr):
         return jaxpr.replace(eqns=equations)
     return jaxpr.replace(jaxpr=jaxpr.jaxpr.replace(eqns=equations))
+
+
+def may_mishandle_refs(backward: Any) -> bool:
+    """Whether this JAX could silently get a backward pass into references wrong.
+
+    Before 0.12, a call or loop that gets one reference twice (tied weights) drops a term. Before
+    0.11, a scan that gets both references and ordinary values, among its constants or among its
+    scanned inputs, may swap their gradients.
+    """
+    if jax.__version_info__ >= (0, 12):
+        return False
+    is_ref = lambda var: isinstance(var.aval, _jax.ref.AbstractRef)
+    is_jaxpr = lambda x: isinstance(x, core.Jaxpr | core.ClosedJaxpr)
+    for eqn in open_jaxpr(backward).eqns:
+        refs = list(filter(is_ref, eqn.invars))
+        if len(set(refs)) < len(refs):
+            return True
+        if refs and eqn.primitive.name == "scan" and jax.__version_info__ < (0, 11):
+            # The gradients of ordinary constants cannot be told from the carry, so any reference
+            # among the constants is suspect. Those of ordinary scanned inputs are stacked outputs.
+            constants = eqn.invars[: eqn.params["num_consts"]]
+            if any(map(is_ref, constants)) or len(eqn.outvars) > eqn.params["num_carry"]:
+                return True
+        params = (x for p in eqn.params.values() for x in (p if type(p) is tuple else (p,)))
+        if any(map(may_mishandle_refs, filter(is_jaxpr, params))):
+            return True
+    return False

@@ -58,4 +58,10 @@ def sum_if(closing: Any, tree: PyTree, axis_name: AxisName) -> PyTree:
     idle = lambda tree: tree
     if checked_axes(axis_name):
         idle = lambda tree: jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), tree)
-    return trees.branch(closing, lambda tree: total(tree, axis_name), idle, tree)
+
+    def reduce(tree: PyTree) -> PyTree:
+        # Counts travel as floats, or they would need an all-reduce of their own.
+        floats = jax.tree.map(lambda x: x.astype(trees.widened(x)), tree)
+        return trees.cast_like(total(floats, axis_name), tree)
+
+    return trees.branch(closing, reduce, idle, tree)

@@ -21,7 +21,7 @@ HELD_OUT = 128
 
 @dataclasses.dataclass(frozen=True)
 class Config:
-    updates: int = 100
+    updates: int = 160
     steps: int = 8
     microbatch_size: int = 4
     width: int = 128
@@ -75,7 +75,9 @@ def compare(config: Config) -> tuple[float, list[Row]]:
     held_out, rows = np.split(text.paragraphs(config.length), [HELD_OUT])
     sizes = {"width": config.width, "layers": config.layers, "length": config.length}
     loss_fn, params = model.as_function(model.Transformer(**sizes))
-    mixed = loss_fn if config.precision == "float32" else jaxaccum.autocast(loss_fn, config.precision)
+    mixed = (
+        loss_fn if config.precision == "float32" else jaxaccum.autocast(loss_fn, config.precision)
+    )
 
     adamw = optax.adamw(optax.cosine_decay_schedule(3e-3, config.updates, 0.1))
     clipped = optax.chain(optax.clip_by_global_norm(1.0), adamw)

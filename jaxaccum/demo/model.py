@@ -24,7 +24,9 @@ class Block(nnx.Module):
         self.down = nnx.Linear(4 * width, width, rngs=rngs)
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        x += self.attention(self.attention_norm(x), mask=jnp.tri(x.shape[1], dtype=bool)[None, None])
+        x += self.attention(
+            self.attention_norm(x), mask=jnp.tri(x.shape[1], dtype=bool)[None, None]
+        )
         return x + self.down(jax.nn.gelu(self.up(self.mlp_norm(x))))
 
 

@@ -103,7 +103,7 @@ def check_equivalence(
     Example:
         >>> loss_fn = lambda w, x: jnp.sum((x @ w) ** 2)
         >>> x = jax.random.normal(jax.random.key(0), (8, 5))
-        >>> verdict = jaxaccum.check_equivalence(loss_fn, jnp.ones(5), x)  # doctest: +ELLIPSIS
+        >>> verdict = jaxaccum.check_equivalence(loss_fn, jnp.ones(5), x)
         NOT equivalent: relative error 7.5e-01 ...
         >>> verdict.cause
         'summed'

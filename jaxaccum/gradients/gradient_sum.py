@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.extend import core
 
 from jaxaccum.core import compat, trees
 from jaxaccum.core.buffer import accumulate_buffer
@@ -33,14 +34,11 @@ def add_gradient(
         wide = [x.astype(total.dtype) for x, total in zip(params, sums)]
         loss, pullback, outputs = jax.vjp(of_wide, wide, has_aux=True)
         cotangent = compat.vary(jnp.asarray(share, loss.dtype), compat.varying_axes(loss))
-        if not in_place:
+        added = _pull_in_place(pullback, cotangent, sums, loss) if in_place else None
+        if added is None:
             (grads,) = pullback(cotangent)
-            return accumulate_buffer(sums, grads, jnp.where(share == 0, 0.0, 1.0)), loss, outputs
-        # The select does nothing, and XLA removes it. It makes vmap batch the sums whenever it
-        # batches the loss, which it cannot do later for a reference.
-        refs = [jax.new_ref(jnp.where(loss < 0, total, total)) for total in sums]
-        pullback.with_refs(refs)(cotangent)
-        return [ref[...] for ref in refs], loss, outputs
+            added = accumulate_buffer(sums, grads, jnp.where(share == 0, 0.0, 1.0))
+        return added, loss, outputs
 
     def pass_over(sums: list[jax.Array]) -> tuple[list[jax.Array], jax.Array, Any]:
         # The loss has no weight, so without other outputs XLA drops this forward pass too.
@@ -49,3 +47,24 @@ def add_gradient(
 
     # In place, 0 * NaN from pure padding would stay in the sums.
     return trees.branch(share != 0 if in_place else True, add, pass_over, sums)
+
+
+def _pull_in_place(
+    pullback: Any, cotangent: jax.Array, sums: list[jax.Array], loss: jax.Array
+) -> list[jax.Array] | None:
+    """Runs the backward pass into the sums, or returns `None` if JAX cannot do so for this loss."""
+
+    def backward() -> list[jax.Array]:
+        # The select does nothing, and XLA removes it. It makes vmap batch the sums whenever it
+        # batches the loss, which it cannot do later for a reference.
+        refs = [jax.new_ref(jnp.where(loss < 0, total, total)) for total in sums]
+        pullback.with_refs(refs)(cotangent)
+        return [ref[...] for ref in refs]
+
+    try:
+        traced = jax.make_jaxpr(backward)()
+    except Exception:
+        # Some of JAX's rules fail on references, such as that of `param[:n]` in 0.10. If the fault
+        # is the loss's own, the ordinary backward pass raises it again.
+        return None
+    return None if compat.may_mishandle_refs(traced) else core.jaxpr_as_fun(traced)()

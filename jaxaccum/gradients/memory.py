@@ -59,7 +59,7 @@ def suggest_microbatch_size(
     Example:
         >>> loss_fn = lambda w, x: jnp.mean(jnp.tanh(x @ w))
         >>> w, x = jnp.ones((8, 64)), jnp.ones((32, 8))
-        >>> jaxaccum.suggest_microbatch_size(loss_fn, w, x, memory_budget=2**30)  # doctest: +ELLIPSIS
+        >>> jaxaccum.suggest_microbatch_size(loss_fn, w, x, memory_budget=2**30)
         microbatch_size=32 ...
         32
     """

@@ -22,10 +22,10 @@ from jaxaccum.training import models, run
 from jaxaccum.training.batch import as_arrays, as_tuple, spread_rows
 from jaxaccum.training.data import nonempty
 from jaxaccum.training.epochs import Epochs
-from jaxaccum.training.progress import History
 from jaxaccum.training.hooks import Hook
 from jaxaccum.training.passes import Passes
 from jaxaccum.training.programs import Logs, Programs, mean_loss, with_gradients
+from jaxaccum.training.progress import History
 from jaxaccum.training.state import EngineState, check_state, idle
 
 

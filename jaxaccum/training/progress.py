@@ -5,8 +5,6 @@ import math
 import time
 from typing import Any
 
-from tqdm.auto import tqdm
-
 History = dict[str, list[Any]]
 _COLUMNS = {
     "update": "updates",
@@ -52,6 +50,8 @@ class Progress:
 
 class Bar:
     def __init__(self, done: int, total: int | None, unit: str, *, visible: bool) -> None:
+        from tqdm.auto import tqdm  # Importing it warns in a notebook without ipywidgets.
+
         self.bar = tqdm(initial=done, total=total, unit="update", disable=not visible)
         self.unit = unit
         self.started, self.weight = time.monotonic(), 0.0
