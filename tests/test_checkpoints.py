@@ -207,7 +207,7 @@ def test_the_version_1_checkpoint_still_resumes(tmp_path):
 
 
 def test_the_version_1_optimizer_state_still_opens():
-    """Saved by flax.serialization after gradient 4, with weight 1 and value 2. Never regenerate it."""
+    """Saved after gradient 4, with weight 1 and value 2. Never regenerate it."""
     tx = GradientAccumulation(optax.sgd(1.0, 0.5), 2, loss_scale=jaxaccum.DynamicLossScale())
     saved = (DATA / "format_1" / "accumulation_state.msgpack").read_bytes()
     state = serialization.from_bytes(tx.init(0.0), saved)

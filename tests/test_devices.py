@@ -144,7 +144,7 @@ def test_mesh_equals_the_large_batch_with_flush_clipping_and_a_scale(shape, spec
     clipped = optax.chain(optax.clip_by_global_norm(0.5), MOMENTUM)
     expected = large_batch(clipped, mlp_params(), split(BATCH, 16))
     loss = token_loss(mlp_params(), split(BATCH, 16)[0])
-    step, jitted = deferred_step(tx, mesh, loss_fn)
+    step, _ = deferred_step(tx, mesh, loss_fn)
     start, batches = put(mlp_params(), mesh, specs), split(BATCH, 8)
     with jax.set_mesh(mesh):
         fresh = tx.init(start)

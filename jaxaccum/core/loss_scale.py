@@ -17,7 +17,7 @@ def checked_scale(name: str, value: Any, mend: str = "") -> float:
     return arguments.number_between(name, value, 2.0**-126, 2.0**126)
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
+@dataclasses.dataclass(frozen=True)
 class DynamicLossScale:
     """A loss scale that backs off after an overflow and grows while there is none.
 

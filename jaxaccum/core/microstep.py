@@ -50,8 +50,8 @@ def add_microbatch(
     value_sum, value_weight = sums.value_sum, sums.value_weight
     if value is not None:
         arguments.real_scalar("value", value, " Pass the micro-batch's mean loss.")
-        value_sum += jnp.where(weight == 0, 0, jnp.asarray(value, dtype) * weight)
-        value_weight += weight
+        value_sum = value_sum + jnp.where(weight == 0, 0, jnp.asarray(value, dtype) * weight)
+        value_weight = value_weight + weight
 
     # Replicas must report alike, so they learn of each other's drops when the window closes.
     reported = dropped if settings.replica_axis is None else jnp.zeros((), bool)

@@ -80,7 +80,7 @@ def pick(
 
     def rebuild(replacements: list[Any]) -> PyTree:
         new = iter(replacements)
-        return treedef.unflatten([next(new) if take else x for take, x in zip(chosen, others)])
+        return jax.tree.unflatten(treedef, [next(new) if t else x for t, x in zip(chosen, others)])
 
     return [leaf for take, leaf in zip(chosen, leaves) if take], rebuild
 

@@ -138,10 +138,9 @@ class Update(Settings):
         def local(common: Any, rows: Any) -> tuple[Any, Any]:
             (state, shared), (buffer, sums, own) = common, mesh.own_row(rows)
             updates, state = step(state._replace(buffer=buffer, sums=sums), shared, own)
-            rows = mesh.as_row((state.buffer, state.sums))
-            return (updates, state._replace(buffer=None, sums=None)), rows
+            return (updates, _without_rows(state)), mesh.as_row((state.buffer, state.sums))
 
-        common = state._replace(buffer=None, sums=None), shared
+        common = _without_rows(state), shared
         rows = state.buffer, state.sums, own
         (updates, state), rows = mesh.on_replicas(local, self.mesh, self.mesh_axis, common, rows)
         return updates, state._replace(buffer=rows[0], sums=rows[1])
@@ -176,6 +175,11 @@ class Update(Settings):
                 f"The state has a replica axis of shape {found}, but this transform needs {rows}. "
                 "Convert it with jaxaccum.fold_replicas(state, tx.init(params))."
             )
+
+
+def _without_rows(state: Any) -> Any:
+    """The part of a state that is the same on every replica."""
+    return state._replace(buffer=None, sums=None)
 
 
 def _owned(states: PyTree, params: PyTree) -> PyTree:

@@ -1,4 +1,4 @@
-"""Trains a small transformer on Python's help text with the large batch, jaxaccum and MultiSteps."""
+"""Trains a small transformer on Python's help text as one batch, with jaxaccum and MultiSteps."""
 
 import argparse
 

@@ -29,7 +29,7 @@ def half_dtype(name: str, dtype: Any) -> np.dtype:
 
 def _is_dtype(value: Any) -> bool:
     try:
-        return isinstance(value, str | type | np.dtype) and jnp.dtype(value) != object
+        return isinstance(value, str | type | np.dtype) and jnp.dtype(value).name != "object"
     except TypeError:
         return False
 

@@ -136,7 +136,7 @@ def accumulate(
         sums, loss, (aux, new_state) = add_gradient(sums, evaluate, trained, share, axes)
         reductions.check_shapes(joins[1:], aux)
         values = [loss, *jax.tree.leaves(aux)]
-        totals = [join.add(*pair, share) for join, *pair in zip(joins, totals, values)]
+        totals = [join.add(total, x, share) for join, total, x in zip(joins, totals, values)]
         state = model_state.keep_statistics_unless(weight != 0, new_state, state)
         return (sums, totals, varying(state)), [join.piece(x) for join, x in zip(joins, values)]
 
@@ -150,7 +150,7 @@ def accumulate(
     loss, *aux = (j.finish(t, p, axis_name) for j, t, *p in zip(joins, totals, *pieces))
     grads = iter(total.astype(x.dtype) for total, x in zip(sums, trained))
     grads_tree = jax.tree.map(lambda x: next(grads) if trees.is_inexact(x) else None, params)
-    return Outputs(loss, jax.tree.structure(like.aux).unflatten(aux), state), grads_tree
+    return Outputs(loss, jax.tree.unflatten(jax.tree.structure(like.aux), aux), state), grads_tree
 
 
 def _loop(batch: PyTree, size: int, step: Callable[..., Any], carry: Any) -> tuple[Any, list[Any]]:

@@ -11,7 +11,7 @@ import jax
 
 def call_through(
     run: Callable[[Callable[[], Any]], Any],
-    fn: Callable[..., Any],
+    fn: Any,
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
 ) -> Any:
@@ -26,9 +26,9 @@ def call_through(
     is_object = lambda x: isinstance(x, nnx.Pytree | nnx.Variable)
 
     while isinstance(fn, functools.partial):
-        fn, args, kwargs = fn.func, (*fn.args, *args), {**fn.keywords, **kwargs}
+        args, kwargs, fn = (*fn.args, *args), {**fn.keywords, **kwargs}, fn.func
     if inspect.ismethod(fn) and is_object(fn.__self__):
-        fn, args = fn.__func__, (fn.__self__, *args)
+        args, fn = (fn.__self__, *args), fn.__func__
     leaves, treedef = jax.tree.flatten((fn, args, kwargs), is_leaf=is_object)
     objects = {index: leaf for index, leaf in enumerate(leaves) if is_object(leaf)}
     if not objects:
@@ -39,7 +39,7 @@ def call_through(
 
     def on_copies() -> tuple[Any, Any]:
         copies = nnx.merge(graphdef, jax.tree.map(lambda x: x, state))
-        fn, args, kwargs = treedef.unflatten([copies.get(*item) for item in enumerate(leaves)])
+        fn, args, kwargs = jax.tree.unflatten(treedef, [copies.get(*x) for x in enumerate(leaves)])
         result = fn(*args, **kwargs)
         after = nnx.to_flat_state(nnx.state(copies))
         changed = {path: new for path, new in after if contents(new) != before.get(path)}

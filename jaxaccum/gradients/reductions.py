@@ -29,7 +29,7 @@ class Reduction:
         dtype = self.like.dtype
         if self.kind == "max":
             whole = jnp.issubdtype(dtype, jnp.integer)
-            lowest = jnp.iinfo(dtype).min if whole else 0 if dtype == bool else -jnp.inf
+            lowest = jnp.iinfo(dtype).min if whole else 0 if dtype == jnp.bool_ else -jnp.inf
             return jnp.full(self.like.shape, lowest, dtype)
         if self.kind == "mean" or trees.is_inexact(self.like):
             return jnp.zeros(self.like.shape, trees.widened(self.like))

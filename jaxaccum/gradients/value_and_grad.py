@@ -109,7 +109,7 @@ def _check_params(params: PyTree) -> None:
         if trees.is_key(leaf):
             raise ValueError(
                 f"{path} is a random key, so every micro-batch would draw the same numbers. Split "
-                "the model (nnx.split(model, nnx.Param, ...)) and pass the rest with has_state=True."
+                "it off (nnx.split(model, nnx.Param, ...)) and pass the rest with has_state=True."
             )
     if not any(map(trees.is_inexact, leaves.values())):
         raise TypeError(

@@ -40,7 +40,7 @@ def spread_rows(batch: PyTree, mesh: Mesh | None, axis: str) -> PyTree:
 
 
 def as_tuple(value: Any) -> tuple[Any, ...]:
-    """What is spread into a call. PyTorch's loaders turn tuples into lists; named ones stay whole."""
+    """What is spread into a call: tuples, unless named, and the lists PyTorch makes of them."""
     if type(value) in (tuple, list):
         return tuple(value)
     return () if value is None else (value,)

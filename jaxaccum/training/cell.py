@@ -30,7 +30,8 @@ class AccumulationCell(nnx.Module):
     Example:
         >>> from flax import nnx
         >>> model = nnx.Linear(2, 1, rngs=nnx.Rngs(0))
-        >>> cell = jaxaccum.AccumulationCell(model, jaxaccum.GradientAccumulation(optax.sgd(0.1), 2))
+        >>> tx = jaxaccum.GradientAccumulation(optax.sgd(0.1), steps=2)
+        >>> cell = jaxaccum.AccumulationCell(model, tx)
         >>> for _ in range(6):
         ...     loss, grads = nnx.value_and_grad(lambda m: m(jnp.ones(2)).sum())(cell.model)
         ...     loss = cell(loss, grads)

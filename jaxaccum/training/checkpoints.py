@@ -220,7 +220,7 @@ def read(path: pathlib.Path, like: PyTree) -> tuple[PyTree, Any]:
     manifest = _manifest(path)
     saved, wanted = _arrays(path, manifest), _named(like)
     try:
-        state = jax.tree.structure(like).unflatten(_matched(saved, wanted))
+        state = jax.tree.unflatten(jax.tree.structure(like), _matched(saved, wanted))
         return place_like(state, like), manifest["run"]
     except ValueError as error:
         raise CheckpointError(
@@ -232,8 +232,8 @@ def read(path: pathlib.Path, like: PyTree) -> tuple[PyTree, Any]:
 def _matched(saved: list[tuple[str, np.ndarray]], wanted: list[tuple[str, Any]]) -> list[Any]:
     """The saved arrays in the order of the wanted ones. Shapes are checked after folding."""
     by_name: dict[str, list[np.ndarray]] = {}
-    for name, array in saved:
-        by_name.setdefault(name, []).append(array)
+    for name, values in saved:
+        by_name.setdefault(name, []).append(values)
     leaves = []
     for name, like in wanted:
         if not by_name.get(name):

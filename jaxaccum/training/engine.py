@@ -179,7 +179,7 @@ class Engine:
         return state, mean_loss(state.pending)
 
     def backward_by_grad(self, state: EngineState, batch: Any, cotangent: PyTree) -> EngineState:
-        """Like `backward`, from the unscaled gradient of a mean loss with respect to the outputs."""
+        """Like `backward`, from the unscaled cotangent that a mean loss gives the outputs."""
         loaded = self._load((batch, cotangent))
         return with_gradients(state, self._programs.backward_by_grad(idle(state), *loaded))
 

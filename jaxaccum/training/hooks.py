@@ -88,7 +88,8 @@ class EMA(Hook):
     Its hook state is the average, in at least float32. It starts at the first parameters.
 
     Example:
-        >>> engine = jaxaccum.Engine(jnp.multiply, optax.sgd(1.0), jnp.vdot, hooks=[jaxaccum.EMA(0.5)])
+        >>> hooks = [jaxaccum.EMA(0.5)]
+        >>> engine = jaxaccum.Engine(jnp.multiply, optax.sgd(1.0), jnp.vdot, hooks=hooks)
         >>> state, _ = engine.train_step(engine.init(0.0), (jnp.ones(1), jnp.ones(1)))
         >>> float(state.params), float(state.hook_states[0])
         (-1.0, -0.5)

@@ -76,7 +76,8 @@ class Passes:
 
     def backward_by_grad(self, state: EngineState, batch: PyTree, cotangent: PyTree) -> Result:
         inputs = lambda rows: self.pair(rows[0])[0]
-        weight_fn = self.weight_fn and (lambda rows, fn=self.weight_fn: fn(rows[0]))
+        of_batch = self.weight_fn
+        weight_fn = None if of_batch is None else lambda rows: of_batch(rows[0])
         weigh = lambda rows: _weight(weight_fn, inputs, rows)
         # Parts of a batch are joined by a weighted mean, but their terms must add up. So each is
         # multiplied by the whole weight here, and divided by its own below.

@@ -207,8 +207,8 @@ class Run:
             raise FloatingPointError(
                 f"{self.skips} windows in a row had non-finite gradients (max_consecutive_skips="
                 f"{limit}), after update {row['update']}. The loss scale is {row['loss_scale']:g} "
-                f"and the loss {row['loss']:g}. Look for NaN in the data, a division by zero in the "
-                "loss, or too high a learning rate."
+                f"and the loss {row['loss']:g}. Look for NaN in the data, a division by zero in "
+                "the loss, or too high a learning rate."
             )
 
     def _evaluate_if_due(self) -> None:
