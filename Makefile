@@ -1,18 +1,20 @@
-# Each target sets up what it needs in $(VENV). For Colab's stack:
-#   make test VENV=.venv-colab PYTHON=python3.13 PIP_FLAGS="-c constraints/colab.txt"
+# Each target sets up what it needs in $(VENV), with the versions in constraints/$(STACK).txt. The
+# default is the newest stack for that Python. For Colab's:
+#   make test VENV=.venv-colab PYTHON=python3.13 STACK=colab
 PYTHON ?= python3
 VENV ?= .venv
-PIP_FLAGS ?=
+STACK ?= $(shell $(PYTHON) -c 'import sys; print("0.10" if sys.version_info < (3, 12) else "0.12")')
+PIP_FLAGS ?= -c constraints/$(STACK).txt
 NOTEBOOKS ?= $(sort $(wildcard notebooks/*.ipynb))
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet $(PIP_FLAGS) --editable
 
 # The chips' compilers take 2 GB for each stack, so they get environments of their own.
 CHIPS_VENV ?= .venv-chips
-CHIPS_READY := $(foreach stack,colab 0.10 newest,$(CHIPS_VENV)-$(stack)/.ready)
+CHIPS_READY := $(foreach stack,colab 0.10 0.12,$(CHIPS_VENV)-$(stack)/.ready)
 CHIPS_TEST := bin/python -m pytest -q -n 2 --dist worksteal chips $(ARGS)
 
-.PHONY: demo test test-loaders lint bench notebooks chips test-chips
+.PHONY: demo test test-loaders test-oldest-orbax test-latest lint bench notebooks chips test-chips
 
 demo: $(VENV)/.base
 	$(BIN)/python -m jaxaccum.demo $(ARGS)
@@ -23,6 +25,17 @@ test: $(VENV)/.with-test
 # Runs the tests too that need PyTorch and Hugging Face's libraries.
 test-loaders: $(VENV)/.with-test-loaders
 	JAXACCUM_TEST_LOADERS=1 $(MAKE) test
+
+# Runs the tests of checkpoints with the oldest Orbax that pyproject.toml admits.
+test-oldest-orbax: $(VENV)/.with-test
+	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target $(VENV)/oldest-orbax \
+		orbax-checkpoint==0.11.26 nest-asyncio==1.6.0
+	PYTHONPATH=$(abspath $(VENV))/oldest-orbax $(MAKE) test ARGS=tests/checkpoints
+
+# Tries what a plain `pip install` gives today. Any release can break this, so CI leaves it out.
+test-latest:
+	rm -rf .venv-latest
+	$(MAKE) demo test VENV=.venv-latest PYTHON=$$(.ci/recent-python) PIP_FLAGS=
 
 lint: $(VENV)/.with-lint
 	$(BIN)/ruff check .
@@ -36,18 +49,18 @@ bench: $(VENV)/.base
 chips: $(CHIPS_READY)
 	$(CHIPS_VENV)-colab/bin/python -m chips T4 A100 v5e $(ARGS)
 	$(CHIPS_VENV)-0.10/bin/python -m chips T4 $(ARGS)
-	$(CHIPS_VENV)-newest/bin/python -m chips T4 A100 v5e $(ARGS)
+	$(CHIPS_VENV)-0.12/bin/python -m chips T4 A100 v5e $(ARGS)
 
 test-chips: $(CHIPS_READY)
 	$(CHIPS_VENV)-colab/$(CHIPS_TEST) --chips T4,v5e
 	$(CHIPS_VENV)-0.10/$(CHIPS_TEST) --chips T4
-	$(CHIPS_VENV)-newest/$(CHIPS_TEST) --chips T4
+	$(CHIPS_VENV)-0.12/$(CHIPS_TEST) --chips T4
 
 # Runs the notebooks and rewrites their outputs.
 notebooks: $(VENV)/.with-notebooks
 	$(BIN)/jupyter-execute --inplace --timeout=300 $(NOTEBOOKS)
 
-$(VENV)/.base: pyproject.toml
+$(VENV)/.base: pyproject.toml $(wildcard constraints/*.txt)
 	$(PYTHON) -m venv $(VENV)
 	$(INSTALL) .
 	@touch $@
@@ -56,11 +69,9 @@ $(VENV)/.with-%: $(VENV)/.base
 	$(INSTALL) ".[$*]"
 	@touch $@
 
-# The CUDA plugin must have jaxlib's version. Its compiler needs ptxas, but no other part of CUDA.
+# The GPU's compiler needs ptxas, but no other part of CUDA.
 $(CHIPS_VENV)-%/.ready: pyproject.toml constraints/%.txt
 	python=$$(.ci/recent-python) && $$python -m venv $(@D)
 	$(@D)/bin/python -m pip install --quiet -c constraints/$*.txt --editable . \
-		"jax[tpu]" nvidia-cuda-nvcc-cu12 pytest pytest-xdist
-	$(@D)/bin/python -m pip install --quiet \
-		jax-cuda12-plugin==$$($(@D)/bin/python -c "import jaxlib; print(jaxlib.__version__)")
+		"jax[tpu]" jax-cuda12-plugin nvidia-cuda-nvcc-cu12 pytest pytest-xdist
 	@touch $@
