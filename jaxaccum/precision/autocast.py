@@ -9,8 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from jaxaccum.base import arguments
-from jaxaccum.precision import nnx_objects
+from jaxaccum.base import arguments, nnx_objects
 from jaxaccum.precision.cast_jaxpr import run_in_half
 from jaxaccum.precision.cast_rules import FULL_PRECISION_SCOPE, Policy
 
