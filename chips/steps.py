@@ -35,7 +35,7 @@ def overhead(total: int, params: Any) -> float:
 
 
 def training_step(
-    chip: Chip, tx: Any, grad_fn: Callable[..., Any], params: Any, batch: Any
+    chip: Chip, tx: Any, grad_fn: Callable[..., Any], params: Any, batch: Any, fused: bool = False
 ) -> Need:
     """`grad_fn` returns the loss too, or the compiler would drop a part of the forward pass."""
 
@@ -45,7 +45,7 @@ def training_step(
         return optax.apply_updates(params, updates), state, loss
 
     args = on_one(chip, (params, jax.eval_shape(tx.init, params), batch))
-    plan = compile_for(chip, step, *args, donated=2)
+    plan = compile_for(chip, jaxaccum.fuse(step) if fused else step, *args, donated=2)
     return Need(plan.total, overhead(plan.total, params), plan.hlo)
 
 
@@ -55,10 +55,13 @@ def update_alone(chip: Chip, tx: Any, model: Decoder) -> Need:
     return need._replace(overhead=need.overhead - 1)
 
 
-def whole_step(chip: Chip, tx: Any, model: Decoder, *, tiled: bool = False) -> Need:
+def whole_step(
+    chip: Chip, tx: Any, model: Decoder, *, tiled: bool = False, fused: bool = False
+) -> Need:
     """One micro-step on one row."""
     loss_fn = model.tiled_loss if tiled else model.plain_loss
-    return training_step(chip, tx, jax.value_and_grad(loss_fn), model.params, model.batch(1))
+    grad_fn = jax.value_and_grad(loss_fn)
+    return training_step(chip, tx, grad_fn, model.params, model.batch(1), fused)
 
 
 def whole_batch(chip: Chip, split: Callable[..., Any], model: Decoder, loss_fn: Any) -> Need:

@@ -15,6 +15,7 @@ from jaxaccum.core.state import AccumulationState, reset
 from jaxaccum.core.transform import GradientAccumulation, flush
 from jaxaccum.diagnostics.equivalence import Equivalence, check_equivalence
 from jaxaccum.diagnostics.memory import suggest_microbatch_size
+from jaxaccum.fusing.fuse import fuse
 from jaxaccum.gradients.microbatched import microbatched
 from jaxaccum.gradients.value_and_grad import value_and_grad
 from jaxaccum.losses.cross_entropy import linear_cross_entropy
@@ -59,6 +60,7 @@ __all__ = [
     "fold_replicas",
     "from_multisteps",
     "full_precision",
+    "fuse",
     "linear_cross_entropy",
     "microbatched",
     "per_replica",

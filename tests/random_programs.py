@@ -1,14 +1,17 @@
 """Random losses that use their parameters in every way that adding in place has to understand.
 
+Each is checked in `value_and_grad`, and in a random training step under `fuse`.
 `python tests/random_programs.py 1000` checks so many of them, where the tests check a few.
 """
 
 import functools
 import sys
+import warnings
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 
 import jaxaccum
 
@@ -122,14 +125,25 @@ def random_layer(rng, depth):
     )
 
 
-def error_of(seed):
-    """How far the gradient of one random program is from `jax.grad`'s, with a row of padding."""
-    rng = np.random.default_rng(seed)
+def random_problem(rng):
+    """A layer, its parameters, and three rows with their weights. The second row is padding."""
     layer = random_layer(rng, rng.integers(1, 4))
     normal = lambda *shape: np.float32(rng.normal(size=shape) / 2)
     params = (normal(N, N), normal(N, N)), normal(2, N, N)
     rows, weights = normal(3, N, N), np.float32([1, 0, 3])
     rows[1] = np.nan
+    return layer, params, rows, weights
+
+
+def distance(actual, expected):
+    flat = lambda tree: np.concatenate([np.ravel(x) for x in jax.tree.leaves(tree)], dtype=float)
+    actual, expected = flat(actual), flat(expected)
+    return np.linalg.norm(actual - expected) / (np.linalg.norm(expected) + 1e-3)
+
+
+def error_of(seed):
+    """How far the gradient of one random program is from `jax.grad`'s."""
+    layer, params, rows, weights = random_problem(np.random.default_rng(seed))
 
     def loss_fn(params, batch):
         return jnp.sum(jnp.sin(layer(batch[0][0], *params) + 1))
@@ -138,16 +152,95 @@ def error_of(seed):
     grads = jax.jit(grad_fn)(params, (rows, weights))[1]
     # Some backward rules here are not linear, so each row needs its true cotangent.
     of_row = jax.jit(jax.grad(lambda params, row, share: share * loss_fn(params, (row,))))
-    flat = lambda tree: np.concatenate([np.ravel(x) for x in jax.tree.leaves(tree)], dtype=float)
-    expected = sum(flat(of_row(params, rows[[i]], weights[i] / 4)) for i in (0, 2))
-    return np.linalg.norm(flat(grads) - expected) / (np.linalg.norm(expected) + 1e-3)
+    each = (of_row(params, rows[[i]], weights[i] / 4) for i in (0, 2))
+    return distance(grads, optax.tree.add(*each))
+
+
+# What a step does to its gradient before `update`, and what it logs of it.
+TREATMENTS = [
+    *[lambda grads: (grads, None)] * 5,
+    lambda grads: (grads, optax.tree.norm(grads)),
+    lambda grads: (grads, grads[0][1]),
+    lambda grads: (((grads[0][0] / 2, grads[0][1].T), grads[1]), None),
+    lambda grads: (((grads[0][0],) * 2, grads[1] + grads[1][::-1]), None),
+    lambda grads: (optax.clip_by_global_norm(0.5).update(grads, ())[0], None),
+]
+ENCLOSURES = [
+    *[lambda step: step] * 3,
+    jax.jit,
+    lambda step: lambda carry, *row: jax.lax.cond(row[1] < 9, step, step, carry, *row),
+    lambda step: lambda carry, *row: jax.lax.scan(lambda c, _: step(c, *row), carry, length=2),
+]
+
+
+def random_step(rng, layer, params):
+    """A `step((params, states), row, weight)` with one or two optimizers, and its first carry."""
+    choose = lambda options: options[rng.integers(len(options))]
+    options = choose(
+        [{}, {}, {"clip_norm": 1}, {"loss_scale": 4}, {"nonfinite": "skip_microbatch"}]
+    )
+    txs = [
+        jaxaccum.GradientAccumulation(optax.sgd(0.01), n, **options) for n in (2, choose([1, 3]))
+    ]
+    treat, wrap = choose(TREATMENTS), choose([lambda fn: fn, jax.jit])
+    kind = choose(["one", "one", "side by side", "in turn"])
+
+    def step(carry, row, weight):
+        params, (state, other) = carry
+
+        def loss_fn(params):
+            outputs = layer(row, *params)
+            seen = jnp.where(weight == 0, 0, weight + jnp.cos(outputs[0, 0]) / 2)
+            return jaxaccum.scale_loss(jnp.sum(jnp.sin(outputs + 1)), state), seen
+
+        grads, seen = wrap(jax.grad(loss_fn, has_aux=True))(params)
+        grads, logs = treat(grads)
+        if kind == "side by side":
+            first, state = txs[0].update(grads[0], state, params[0], weight=seen)
+            second, other = txs[1].update(grads[1], other, params[1], weight=weight)
+            return (optax.apply_updates(params, (first, second)), (state, other)), logs
+        updates, state = txs[0].update(grads, state, params, weight=seen)
+        params = optax.apply_updates(params, updates)
+        if kind == "in turn":
+            grads, seen = jax.grad(loss_fn, has_aux=True)(params)
+            updates, other = txs[1].update(grads[1], other, params[1], weight=seen)
+            params = params[0], optax.apply_updates(params[1], updates)
+        return (params, (state, other)), logs
+
+    states = txs[0].init(params[0] if kind == "side by side" else params), txs[1].init(params[1])
+    return choose(ENCLOSURES)(step), (params, states)
+
+
+def fused_error_of(seed):
+    """How far a random step ends from itself when it is fused, in an open window."""
+    rng = np.random.default_rng(seed)
+    layer, params, rows, weights = random_problem(rng)
+    step, start = random_step(rng, layer, params)
+
+    def run(step):
+        carry, seen = start, []
+        for row, weight in zip(rows, weights):
+            carry, logs = step(carry, row, weight)
+            moved = optax.tree.sub(carry[0], params)
+            seen.append([moved, [state.buffer for state in carry[1]], logs if weight else None])
+        return seen
+
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "fuse leaves a gradient whole")
+        return distance(run(jax.jit(jaxaccum.fuse(step))), run(jax.jit(step)))
 
 
 if __name__ == "__main__":
-    errors = []
-    for seed in range(int(sys.argv[1])):
-        errors.append(error_of(seed))
-        jax.clear_caches()
-    wrong = [seed for seed, error in enumerate(errors) if not error < 1e-4]
-    print(f"JAX {jax.__version__}: the largest error is {max(errors):.1e}. Wrong seeds: {wrong}")
-    sys.exit(bool(wrong))
+    checks = {"value_and_grad": error_of, "fuse": fused_error_of}
+    any_wrong = False
+    for name in sys.argv[2:] or checks:
+        errors = []
+        for seed in range(int(sys.argv[1])):
+            errors.append(checks[name](seed))
+            jax.clear_caches()
+        wrong = [seed for seed, error in enumerate(errors) if not error < 1e-4]
+        print(
+            f"{name}, JAX {jax.__version__}: largest error {max(errors):.1e}, wrong seeds {wrong}"
+        )
+        any_wrong |= bool(wrong)
+    sys.exit(any_wrong)

@@ -13,6 +13,7 @@ LAYERS = [
     "core",
     "precision",
     "gradients",
+    "fusing",
     "losses",
     "diagnostics",
     "checkpoints",

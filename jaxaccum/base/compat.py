@@ -74,3 +74,19 @@ def scan_counts(eqn: Equation) -> tuple[int, int]:
         return eqn.params["num_consts"], eqn.params["num_carry"]
     constants, carry, _ = eqn.params["ft_in"].unpack()
     return len(constants), len(carry)
+
+
+def manual_axes(eqn: Equation) -> frozenset[Any]:
+    """The mesh axes that a `shard_map` maps over."""
+    return eqn.params["manual_axes" if "manual_axes" in eqn.params else "newly_manual_axes"]
+
+
+def has_side_effects(eqn: Equation) -> bool:
+    """JAX also records the use of a mesh axis as an effect, in a class that it does not export."""
+    return any(type(effect).__name__ != "NamedAxisEffect" for effect in eqn.effects)
+
+
+def lines_of(eqn: Equation) -> list[tuple[str, int]]:
+    """The files and lines of the calls that made `eqn`, the innermost first."""
+    traceback = eqn.source_info.traceback
+    return [(frame.file_name, frame.line_num) for frame in traceback.frames] if traceback else []

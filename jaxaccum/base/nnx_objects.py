@@ -1,5 +1,6 @@
 """Lets a function that changes NNX objects in place be traced as a pure one."""
 
+import dataclasses
 import functools
 import inspect
 import sys
@@ -7,6 +8,13 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+
+
+@dataclasses.dataclass(frozen=True)
+class _Argument:
+    """Stands in a result for an NNX object that the function was given, and returns."""
+
+    index: int
 
 
 def call_through(
@@ -47,8 +55,14 @@ def call_through(
         result = fn(*args, **kwargs)
         after = nnx.to_flat_state(nnx.state(copies))
         changed = {path: new for path, new in after if contents(new) != before.get(path)}
+        originals = {id(copy): _Argument(index) for index, copy in copies.items()}
+        result = jax.tree.map(lambda x: originals.get(id(x), x), result, is_leaf=is_object)
         return result, nnx.from_flat_state(changed)
 
     result, changed = run(on_copies)
     nnx.update(objects, changed)
-    return result
+
+    def restored(leaf: object) -> object:
+        return objects[leaf.index] if isinstance(leaf, _Argument) else leaf
+
+    return jax.tree.map(restored, result, is_leaf=is_object)

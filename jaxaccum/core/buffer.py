@@ -13,7 +13,7 @@ from jax.typing import DTypeLike
 from jaxaccum.base import arguments, compat, control, trees
 from jaxaccum.base.totals import weighted
 from jaxaccum.base.trees import PyTree
-from jaxaccum.core import rounding
+from jaxaccum.core import mark, rounding
 from jaxaccum.parallel import mesh
 
 
@@ -91,7 +91,7 @@ def accumulate_buffer(
     leaves = itertools.count()
 
     def add(total: jax.Array, grad: jax.Array) -> jax.Array:
-        return add_scaled(total, grad, factor, zero, seed_for(total, seed, next(leaves)))
+        return _marked_addition(total, grad, factor, zero, seed_for(total, seed, next(leaves)))
 
     return trees.map_inexact(add, buffer, grads)
 
@@ -109,6 +109,9 @@ def add_scaled(
     wide = trees.widened(total)
     exact = total.astype(wide) + weighted(grad.astype(wide), factor, zero)
     return exact.astype(total.dtype) if seed is None else rounding.to_bfloat16(exact, seed)
+
+
+_marked_addition = mark.ADDITION.on(add_scaled)
 
 
 @jax.jit

@@ -11,10 +11,12 @@ from typing import NamedTuple
 import chex
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 from jaxaccum.base import compat, control, trees
 from jaxaccum.base.trees import PyTree
+from jaxaccum.core import mark
 from jaxaccum.core.applying import Request, Verdict, judge, optimize, record
 from jaxaccum.core.settings import Settings
 from jaxaccum.core.state import AccumulationState
@@ -44,8 +46,9 @@ def close_onto_params(
     start = request.params, state._replace(buffer=buffer)
     params, state = control.run_if(verdict.applies, apply, start)
     # Plain zeros would not have to wait until the buffer has been read, and would need a second.
-    zeros = jax.tree.map(lambda _: control.hidden_zero(), state.buffer)
-    return params, _cleared_if(state.micro_step > 0, record(settings, state, verdict), zeros)
+    closing = state.micro_step > 0
+    buffer = _cleared_if(closing, state.buffer, control.hidden_zero())
+    return params, _emptied_if(closing, record(settings, state, verdict))._replace(buffer=buffer)
 
 
 class _Carry(NamedTuple):
@@ -75,15 +78,10 @@ def close_into_updates(
     start = _Carry(jnp.zeros_like(state.updated), state._replace(buffer=room))
     applied, closed = control.run_if(closing, close, start)
 
-    zero = control.hidden_zero()
-    updates = trees.map_inexact(
-        lambda x, dtype: jnp.where(applied, x, zero.astype(x.dtype)).astype(dtype),
-        closed.buffer,
-        request.dtypes,
-    )
+    updates, buffer = _handed_out(closed.buffer, applied, closing, request)
     if checked_axes:
-        closed = closed._replace(buffer=state.buffer)
-    return updates, _cleared_if(closing, closed, _zeros_once_applied(zero, updates, request.params))
+        buffer = _cleared_if(closing, state.buffer, control.hidden_zero())
+    return updates, _emptied_if(closing, closed)._replace(buffer=buffer)
 
 
 def _with_updates(
@@ -111,45 +109,59 @@ def _with_updates(
     return control.run_if(verdict.applies & has_value, functools.partial(apply, True), state)
 
 
-def _cleared_if(closing: Condition, state: AccumulationState, zeros: PyTree) -> AccumulationState:
-    """Empties the window. `zeros` has a scalar for each leaf of the buffer."""
-
-    def cleared(x: jax.Array, zero: chex.Numeric = 0) -> jax.Array:
-        return jnp.where(closing, jnp.asarray(zero, x.dtype), x)
-
-    return state._replace(
-        micro_step=cleared(state.micro_step),
-        buffer=jax.tree.map(cleared, state.buffer, zeros),
-        sums=jax.tree.map(cleared, state.sums),
-    )
+def _cleared_if(closing: Condition, tree: PyTree, zero: chex.Numeric = 0) -> PyTree:
+    return jax.tree.map(lambda x: jnp.where(closing, jnp.asarray(zero, x.dtype), x), tree)
 
 
-def _zeros_once_applied(zero: jax.Array, updates: PyTree, params: PyTree) -> PyTree:
-    """The scalar zero that clears each leaf of the buffer.
+def _emptied_if(closing: Condition, state: AccumulationState) -> AccumulationState:
+    """Starts the next window's counts."""
+    micro_step, sums = _cleared_if(closing, (state.micro_step, state.sums))
+    return state._replace(micro_step=micro_step, sums=sums)
+
+
+def _handed_out(
+    held: PyTree, applied: jax.Array, closing: Condition, request: Request
+) -> tuple[PyTree, PyTree]:
+    """The updates and the next buffer, from what the closing loop left in the buffer's place."""
+    zero = control.hidden_zero()
+    params = jax.tree.map(lambda _: None, held) if request.params is None else request.params
+
+    def both(x: PyTree, dtype: np.dtype | None, param: PyTree) -> tuple[PyTree, PyTree]:
+        if dtype is None:  # An integer's place holds zeros throughout.
+            return x, x
+        is_one_array = mesh.is_on_one_device(x) and not compat.varying_axes(x)
+        waits = dtype.itemsize == 2 and x.size > 0 and is_one_array
+        return _hand_out(x, applied, closing, zero, param if waits else None, dtype=dtype)
+
+    pairs = trees.map_with_none(both, held, request.dtypes, params)
+    updates, buffer = (trees.map_with_none(lambda _, x, i=i: x[i], held, pairs) for i in (0, 1))
+    return updates, buffer
+
+
+@functools.partial(mark.HANDOUT.on, static_argnames="dtype")
+def _hand_out(
+    held: jax.Array,
+    applied: jax.Array,
+    closing: jax.Array,
+    zero: jax.Array,
+    param: jax.Array | None,
+    *,
+    dtype: np.dtype,
+) -> tuple[jax.Array, jax.Array]:
+    """One leaf's update and its next sum.
 
     With half-precision parameters, a TPU applies the updates and clears in two passes, and needs a
-    second buffer if it clears first. So there each zero seems to depend on one element of
-    `param + update`, which XLA recognises as the sum that the caller computes.
+    second buffer if it clears first. So given a `param`, the zero that clears seems to depend on an
+    element of `param + update`, which XLA recognises as the sum that the caller computes.
     """
+    update = jnp.where(applied, held, zero.astype(held.dtype)).astype(dtype)
 
-    def is_narrow(update: jax.Array) -> bool:
-        half = trees.is_inexact(update) and update.dtype.itemsize == 2 and update.size > 0
-        return half and mesh.is_on_one_device(update) and not compat.varying_axes(update)
-
-    def once_applied(update: jax.Array, param: jax.Array) -> jax.Array:
-        if not is_narrow(update):
-            return zero
+    def once_applied() -> jax.Array:
         return jnp.where(zero > 0, (param + update)[(0,) * update.ndim], zero)
 
-    def on_tpu() -> PyTree:
-        return trees.map_with_none(
-            lambda update, param: None if update is None else once_applied(update, param),
-            updates,
-            params,
-        )
-
-    plain = jax.tree.map(lambda _: zero, updates)
-    any_narrow = any(map(is_narrow, jax.tree.leaves(updates)))
-    if params is None or not trees.is_traced(zero) or not any_narrow:
-        return plain
-    return jax.lax.platform_dependent(tpu=on_tpu, default=lambda: plain)
+    late = (
+        zero
+        if param is None
+        else jax.lax.platform_dependent(tpu=once_applied, default=lambda: zero)
+    )
+    return update, _cleared_if(closing, held, late)

@@ -16,6 +16,8 @@ from jaxaccum.core.buffer import accumulate_buffer, global_norm
 from jaxaccum.core.settings import Settings
 from jaxaccum.core.state import AccumulationState, WindowSums
 
+SKIP_SCOPE = "jaxaccum.skip_microbatch"  # By which `fuse` can tell who reads a gradient.
+
 
 def add_gradient(
     settings: Settings,
@@ -28,7 +30,8 @@ def add_gradient(
     weight = as_weight(weight, state.sums.weight_sum.dtype)
     dropped = None
     if settings.nonfinite == "skip_microbatch":
-        dropped = (weight != 0) & ~(global_norm(grads).is_finite & jnp.isfinite(weight))
+        with jax.named_scope(SKIP_SCOPE):
+            dropped = (weight != 0) & ~(global_norm(grads).is_finite & jnp.isfinite(weight))
         weight = jnp.where(dropped, 0, weight)
     factor, seed = gradient_factor(settings, state, weight), rounding_seed(settings, state)
     buffer = accumulate_buffer(state.buffer, grads, factor, seed=seed)

@@ -190,11 +190,11 @@ def _dtypes(buffer: PyTree, *like: PyTree) -> PyTree:
 def _passing_buffer(grads: PyTree, params: PyTree) -> PyTree:
     """The buffer of `steps=1`, which lives only during the call."""
 
-    def as_constant_if_float0(grad: PyTree) -> PyTree:
-        return grad if trees.is_numeric(grad) else jnp.zeros(grad.shape, int)
+    def zeros(grad: PyTree) -> jax.Array:  # The gradient of an integer has the type float0.
+        return jnp.zeros_like(grad) if trees.is_numeric(grad) else jnp.zeros(grad.shape, int)
 
     if params is None:
-        return new_buffer(jax.tree.map(as_constant_if_float0, grads))
+        return new_buffer(jax.tree.map(zeros, grads))
     # An unfiltered Equinox model has leaves where its gradient has None.
     untrained = {p for p, g in trees.named_leaves(grads, "", keep_none=True).items() if g is None}
     trained = jax.tree.map_with_path(

@@ -14,11 +14,14 @@ import jax
 import jax.numpy as jnp
 
 from jaxaccum.base import arguments, compat, totals, trees
+from jaxaccum.base.jaxprs import Program, Scope
 from jaxaccum.base.totals import Mean, Weight
 from jaxaccum.base.trees import PyTree
 from jaxaccum.core import rounding
+from jaxaccum.core.buffer import seed_for
 from jaxaccum.gradients import model_state
 from jaxaccum.gradients.in_place import add_results
+from jaxaccum.gradients.places import Sum
 from jaxaccum.gradients.terms import Counts, Denominators, Loss, counts_of, is_padding, value_of
 
 WeightFn = Callable[[PyTree], chex.Numeric]
@@ -160,4 +163,6 @@ def _add_gradient(
     # A cotangent of 0 is not enough to keep the NaN of pure padding out of the sums.
     is_empty = (done.share == 0) | is_padding(done.outputs.loss)
     factor = jnp.where(is_empty, 0, target.factor(done.weight))
-    return with_sums(add_results(sums, lambda: pullback(cotangent)[0], factor, target.seed)), done
+    backward = jax.make_jaxpr(lambda: pullback(cotangent)[0])()
+    targets = [Sum(x, factor, seed_for(x, target.seed, index)) for index, x in enumerate(sums)]
+    return with_sums(add_results(targets, Program.of(backward), Scope(backward, []))), done

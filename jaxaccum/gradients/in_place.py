@@ -11,37 +11,39 @@ apart. Any other result is computed as written and then added, which is always r
 
 import collections
 import dataclasses
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
-import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend import core, source_info_util
+from jax.extend import core
 
-from jaxaccum.base import compat, control
+from jaxaccum.base import compat, control, jaxprs
 from jaxaccum.base.compat import Atom, Equation, Jaxpr
+from jaxaccum.base.jaxprs import Program, Scope, Values
 from jaxaccum.base.totals import weighted
 from jaxaccum.base.trees import PyTree
-from jaxaccum.gradients.places import Block, Entry, Place, Rearranged, Sums
+from jaxaccum.gradients.places import Block, Entry, Place, Rearranged, Sum, Sums
 
 Places = list[Place | None]
-# A value is an array, or None if it has been added at its place already and so never exists.
-Values = list[Any]
 
 
-def add_results(
-    sums: list[jax.Array], fn: Callable[[], Values], factor: chex.Numeric, seed: jax.Array | None
-) -> list[jax.Array]:
-    """Returns `sums[i] + factor * fn()[i]`. A factor of 0 adds nothing, even to NaN results."""
-    totals = Sums(dict(enumerate(sums)), factor, control.hidden_zero(), seed)
-    jaxpr = jax.make_jaxpr(fn)()
+def add_results(sums: list[Sum], program: Program, scope: Scope) -> list[jax.Array]:
+    """Runs `program`, and returns each sum with its factor times the result of its index added.
+
+    Any further results are left in `scope`. A factor of 0 adds nothing, even if a result is NaN.
+    """
+    totals = Sums(dict(enumerate(sums)), control.hidden_zero())
     places: Places = [
-        Place(i, takes_one_term=x.dtype.itemsize < 4, is_for_bfloat16=result.dtype == jnp.bfloat16)
-        for i, (x, result) in enumerate(zip(sums, jaxpr.out_avals))
+        Place(
+            index,
+            takes_one_term=total.array.dtype.itemsize < 4,
+            is_for_bfloat16=result.aval.dtype == jnp.bfloat16,
+        )
+        for index, (total, result) in enumerate(zip(sums, program.results))
     ]
-    _run(jaxpr, [], places, totals)
+    _run(program, scope, places, totals)
     return list(totals.arrays.values())
 
 
@@ -49,68 +51,63 @@ class Split(NamedTuple):
     """How an equation's results are added without being made.
 
     The operands that have a place in `terms` are added there. `add_rest` adds whatever else the
-    results consist of, and returns those results that have no place.
+    results consist of, and returns those results that have no place, and None for the others.
     """
 
     terms: Places
     add_rest: Callable[[Values, Sums], Values] = lambda operands, sums: [None]
+    in_body: Places | None = None  # The places of its body's results, if it has a body.
 
 
 class Plan(NamedTuple):
     places: dict[core.Var, Place]
-    splits: dict[int, Split]  # By the position of the equation.
+    splits: dict[int, Split]  # By the id of the equation.
+    zeros: set[core.Var]
 
 
-def _plan(jaxpr: Jaxpr, result_places: Places) -> Plan:
-    body = compat.open_jaxpr(jaxpr)
-    atoms = [*body.outvars, *(atom for eqn in body.eqns for atom in eqn.invars)]
-    readers = collections.Counter(atom for atom in atoms if isinstance(atom, core.Var))
-    zeros: set[core.Var] = set()
-    for eqn in body.eqns:
-        if eqn.primitive.name in _KEEP_ZEROS and _is_zero(eqn.invars[0], zeros):
-            zeros.update(eqn.outvars)
-    plan = Plan({}, {})
+def plan_for(program: Program, result_places: Places) -> Plan:
+    """Follows the places of the results back through the equations that can be taken apart."""
+    atoms = [*program.results, *(atom for eqn in program.equations for atom in eqn.invars)]
+    readers = collections.Counter(jaxprs.variables(atoms))
+    plan = Plan({}, {}, set())
+    for eqn in program.equations:
+        if eqn.primitive.name in _KEEP_ZEROS and _is_zero(eqn.invars[0], plan.zeros):
+            plan.zeros.update(eqn.outvars)
 
-    def assign(atoms: list[Atom], places: Places) -> None:
+    def assign(atoms: Sequence[Atom], places: Places) -> None:
         for atom, place in zip(atoms, places):
             if place is not None and isinstance(atom, core.Var) and readers[atom] == 1:
                 plan.places[atom] = place
 
-    assign(body.outvars, result_places)
-    for position, eqn in reversed(list(enumerate(body.eqns))):
-        places = [plan.places.get(var) for var in eqn.outvars]
+    assign(program.results, result_places)
+    for eqn in reversed(program.equations):
+        places, rule = [plan.places.get(var) for var in eqn.outvars], _RULES.get(eqn.primitive.name)
         if not any(places) or not _has_only_arrays(eqn):
             continue
-        if eqn.outvars[0] in zeros:
-            plan.splits[position] = Split([])
-        elif (rule := _RULES.get(eqn.primitive.name)) and (split := rule(eqn, places, zeros)):
-            plan.splits[position] = split
+        if eqn.outvars[0] in plan.zeros:
+            plan.splits[id(eqn)] = Split([])
+        elif rule and (split := rule(eqn, places, plan.zeros)):
+            plan.splits[id(eqn)] = split
             assign(eqn.invars, split.terms)
     return plan
 
 
-def _run(jaxpr: Jaxpr, inputs: Values, result_places: Places, sums: Sums) -> Values:
-    """Runs `jaxpr`, and adds the results that have a place to `sums`. Returns the others."""
-    body, plan = compat.open_jaxpr(jaxpr), _plan(jaxpr, result_places)
-    values = dict(zip([*body.constvars, *body.invars], [*getattr(jaxpr, "consts", ()), *inputs]))
+def _run(program: Program, scope: Scope, result_places: Places, sums: Sums) -> Values:
+    """Adds the results that have a place to `sums`. Returns the others, and None for those."""
+    plan = plan_for(program, result_places)
 
-    def read(atoms: list[Atom]) -> Values:
-        return [atom.val if isinstance(atom, core.Literal) else values[atom] for atom in atoms]
+    def apply(eqn: Equation, operands: Values) -> Values:
+        if split := plan.splits.get(id(eqn)):
+            return split.add_rest(_add_placed(operands, split.terms, sums), sums)
+        results = jaxprs.as_written(eqn, operands)
+        return _add_placed(results, [plan.places.get(var) for var in eqn.outvars], sums)
 
-    for position, eqn in enumerate(body.eqns):
-        operands = read(eqn.invars)
-        # Keeps the user's lines and scopes in profiles and errors.
-        names = source_info_util.current_name_stack() + eqn.source_info.name_stack
-        with source_info_util.user_context(eqn.source_info.traceback, name_stack=names):
-            if split := plan.splits.get(position):
-                results = split.add_rest(_add_placed(operands, split.terms, sums), sums)
-            else:
-                with eqn.ctx.manager:
-                    results = compat.bind(eqn, operands)
-                results = results if eqn.primitive.multiple_results else [results]
-                results = _add_placed(results, [plan.places.get(v) for v in eqn.outvars], sums)
-        values.update(zip(eqn.outvars, results))
-    return _add_placed(read(body.outvars), result_places, sums)
+    scope.run(program.equations, apply)
+    return _add_placed(scope.read(program.results), result_places, sums)
+
+
+def _run_body(body: Jaxpr, operands: Values, result_places: Places, sums: Sums) -> Values:
+    return _run(Program.of(body), Scope(body, operands), result_places, sums)
 
 
 def _add_placed(values: Values, places: Places, sums: Sums) -> Values:
@@ -163,7 +160,7 @@ def _cast(eqn: Equation, places: Places, zeros: set[core.Var]) -> Split | None:
     if place is None or not floats or not _laid_out_alike(old, new):
         return None
     rounds = (old.aval.dtype, new.aval.dtype) == (jnp.float32, jnp.bfloat16)
-    widens = old.aval.dtype.itemsize < new.aval.dtype.itemsize
+    widens = old.aval.dtype == new.aval.dtype or old.aval.dtype.itemsize < new.aval.dtype.itemsize
     return Split(places) if widens or (rounds and place.is_for_bfloat16) else None
 
 
@@ -171,7 +168,7 @@ def _rearrangement(eqn: Equation, places: Places, zeros: set[core.Var]) -> Split
     (place,), operand = places, eqn.invars[0]
     if place is None or operand.aval.size != eqn.outvars[0].aval.size or len(eqn.invars) > 1:
         return None
-    if eqn.primitive.name != "transpose" and any(map(_is_sharded, (operand, *eqn.outvars))):
+    if eqn.primitive.name == "reshape" and any(map(_is_sharded, (operand, *eqn.outvars))):
         return None
     return Split([place.then(Rearranged(lambda x: compat.bind(eqn, [x]), operand.aval))])
 
@@ -186,8 +183,8 @@ def _scatter(eqn: Equation, places: Places, zeros: set[core.Var]) -> Split | Non
 
     def add_rows(operands: Values, sums: Sums) -> Values:
         _, indices, rows = operands
-        part = sums.get(place)
-        terms = weighted(jnp.asarray(rows, part.dtype), sums.factor, sums.zero)
+        part, factor = sums.get(place), sums.by_index[place.sum_index].factor
+        terms = weighted(jnp.asarray(rows, part.dtype), factor, sums.zero)
         sums.put(place, jax.lax.scatter_add(part, indices, terms, **options))
         return [None]
 
@@ -217,10 +214,10 @@ def _block_in_zeros(eqn: Equation, places: Places, zeros: set[core.Var]) -> Spli
 
 def _jit(eqn: Equation, places: Places, zeros: set[core.Var]) -> Split | None:
     """Runs the body in line, unless that would lose the shardings that the call asks for."""
-    shardings = *eqn.params["in_shardings"], *eqn.params["out_shardings"]
-    if any(isinstance(sharding, jax.sharding.Sharding) for sharding in shardings):
+    if not jaxprs.is_plain_jit(eqn):
         return None
-    return Split([], lambda operands, sums: _run(eqn.params["jaxpr"], operands, places, sums))
+    body = eqn.params["jaxpr"]
+    return Split([], lambda operands, sums: _run_body(body, operands, places, sums), places)
 
 
 def _checkpoint(eqn: Equation, places: Places, zeros: set[core.Var]) -> Split | None:
@@ -231,9 +228,9 @@ def _checkpoint(eqn: Equation, places: Places, zeros: set[core.Var]) -> Split | 
     def run_body(operands: Values, sums: Sums) -> Values:
         held = iter(control.barrier([x for x, flag in zip(operands, flags) if flag]))
         operands = [next(held) if flag else x for x, flag in zip(operands, flags)]
-        return _run(eqn.params["jaxpr"], operands, places, sums)
+        return _run_body(eqn.params["jaxpr"], operands, places, sums)
 
-    return Split([], run_body)
+    return Split([], run_body, places)
 
 
 def _scan(eqn: Equation, places: Places, zeros: set[core.Var]) -> Split | None:
@@ -252,7 +249,7 @@ def _scan(eqn: Equation, places: Places, zeros: set[core.Var]) -> Split | None:
     probes = [
         Place(i) if _takes_many_terms(place) else None for i, place in enumerate(carry_places)
     ]
-    reached = _plan(body, probes).places
+    reached = plan_for(Program.of(body), probes).places
     summed = [
         place if probe and reached.get(old) is probe else None
         for old, probe, place in zip(old_carries, probes, carry_places)
@@ -277,9 +274,9 @@ def _scan(eqn: Equation, places: Places, zeros: set[core.Var]) -> Split | None:
 
         def one_pass(carried: PyTree, scanned: PyTree) -> tuple[PyTree, Values]:
             (arrays, carry), (position, entries) = carried, scanned
-            inner = dataclasses.replace(sums, arrays=dict(arrays))
+            inner = sums.for_pass(arrays, position)
             entry_places = [place and place.then(Entry(position)) for place in in_loop]
-            results = _run(
+            results = _run_body(
                 body, [*constants, *carry, *entries], summed_in_loop + entry_places, inner
             )
             return (inner.arrays, results[:carry_count]), results[carry_count:]
@@ -295,7 +292,7 @@ def _scan(eqn: Equation, places: Places, zeros: set[core.Var]) -> Split | None:
             sums.put(part, arrays[index])
         return _add_placed([*carry, *stacks], places, sums)
 
-    return Split([None] * constant_count + summed, run_loop)
+    return Split([None] * constant_count + summed, run_loop, summed_in_loop + in_loop)
 
 
 _RULES: dict[str, Callable[[Equation, Places, set[core.Var]], Split | None]] = {
@@ -304,6 +301,10 @@ _RULES: dict[str, Callable[[Equation, Places, set[core.Var]], Split | None]] = {
     "convert_element_type": _cast,
     "transpose": _rearrangement,
     "reshape": _rearrangement,
+    # These three only where they keep every element, as on a replica's own slice.
+    "broadcast_in_dim": _rearrangement,
+    "squeeze": _rearrangement,
+    "slice": _rearrangement,
     "scatter-add": _scatter,
     "pad": _block_in_zeros,
     "dynamic_update_slice": _block_in_zeros,

@@ -7,7 +7,8 @@ from typing import NamedTuple
 import chex
 import jax
 
-from jaxaccum.core.buffer import add_scaled, seed_for
+from jaxaccum.core.buffer import add_scaled
+from jaxaccum.core.rounding import mixed
 
 
 class Rearranged(NamedTuple):
@@ -70,14 +71,31 @@ class Place:
         return any(isinstance(step, Rearranged) for step in self.steps)
 
 
+class Sum(NamedTuple):
+    array: jax.Array
+    factor: chex.Numeric  # Multiplies whatever is added.
+    seed: jax.Array | None  # For rounding a bfloat16 sum.
+
+
 @dataclasses.dataclass
 class Sums:
-    """The sums by their index. Whatever is added to them is first multiplied by `factor`."""
+    """The sums by their index, while they are being added to."""
 
-    arrays: dict[int, jax.Array]
-    factor: chex.Numeric
+    by_index: dict[int, Sum]
     zero: jax.Array
-    seed: jax.Array | None  # For rounding bfloat16 sums.
+
+    def for_pass(self, arrays: dict[int, jax.Array], position: jax.Array) -> "Sums":
+        """The sums within one pass of a loop, which rounds with noise of its own."""
+
+        def own(index: int) -> Sum:
+            _, factor, seed = self.by_index[index]
+            return Sum(arrays[index], factor, None if seed is None else mixed(seed, position))
+
+        return Sums({index: own(index) for index in arrays}, self.zero)
+
+    @property
+    def arrays(self) -> dict[int, jax.Array]:
+        return {index: total.array for index, total in self.by_index.items()}
 
     def add(self, place: Place, value: jax.Array) -> None:
         steps = list(place.steps)
@@ -86,12 +104,11 @@ class Sums:
             value = last.restore(value)
             steps.pop()
         place = Place(place.sum_index, tuple(steps))
-        part = self.get(place)
-        seed = seed_for(part, self.seed, place.sum_index)
-        self.put(place, add_scaled(part, value, self.factor, self.zero, seed))
+        _, factor, seed = self.by_index[place.sum_index]
+        self.put(place, add_scaled(self.get(place), value, factor, self.zero, seed))
 
     def get(self, place: Place) -> jax.Array:
-        part = self.arrays[place.sum_index]
+        part = self.by_index[place.sum_index].array
         for step in place.steps:
             part = step.get(part)
         return part
@@ -100,4 +117,5 @@ class Sums:
         def replaced(whole: jax.Array, steps: tuple[Step, ...]) -> jax.Array:
             return steps[0].put(whole, replaced(steps[0].get(whole), steps[1:])) if steps else part
 
-        self.arrays[place.sum_index] = replaced(self.arrays[place.sum_index], place.steps)
+        old = self.by_index[place.sum_index]
+        self.by_index[place.sum_index] = old._replace(array=replaced(old.array, place.steps))

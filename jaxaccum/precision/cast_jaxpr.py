@@ -9,10 +9,9 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-import jax
 from jax.extend import core, linear_util
 
-from jaxaccum.base import compat, trees
+from jaxaccum.base import compat, jaxprs
 from jaxaccum.base.compat import Equation, Jaxpr
 from jaxaccum.precision import cast_rules
 from jaxaccum.precision.cast_rules import Policy
@@ -40,15 +39,8 @@ _cache: weakref.WeakKeyDictionary[Any, dict[Any, Any]] = weakref.WeakKeyDictiona
 
 def run_in_half(thunk: Callable[[], Any], policy: Policy) -> Any:
     """Traces `thunk`, rewrites it and runs it. Results that are not arrays pass through."""
-    rebuilders = []
-
-    def flat() -> list[Any]:
-        arrays, rebuild = trees.pick(thunk(), trees.is_traced)
-        rebuilders.append(rebuild)
-        return arrays
-
-    jaxpr = _rewrite(jax.make_jaxpr(flat)(), policy)
-    return rebuilders[0](core.jaxpr_as_fun(jaxpr)())
+    jaxpr, rebuild = jaxprs.trace(thunk)
+    return rebuild(core.jaxpr_as_fun(_rewrite(jaxpr, policy))())
 
 
 def _rewrite(jaxpr: Jaxpr, policy: Policy) -> Jaxpr:

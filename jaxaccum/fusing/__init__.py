@@ -1,0 +1,1 @@
+"""`fuse`: adding in place, in a step that the user wrote."""

@@ -1,0 +1,127 @@
+"""Runs a traced step in an order in which its gradients can be added in place.
+
+As written, a step makes its gradients, then their factor, and then adds them. Here the factor comes
+first, and `gradients/in_place.py` runs the equations that the gradients need. A loop, a branch or a
+`shard_map` with an addition inside gets the same treatment for its body.
+"""
+
+import functools
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+
+from jaxaccum.base import compat, jaxprs
+from jaxaccum.base.compat import Equation, Jaxpr
+from jaxaccum.base.jaxprs import Program, Scope, Values
+from jaxaccum.core import mark
+from jaxaccum.fusing import idle_passes, obstacles, replicas
+from jaxaccum.fusing.obstacles import Obstacle
+from jaxaccum.gradients.in_place import add_results
+from jaxaccum.gradients.places import Sum
+
+Equations = list[Equation]
+# The parameter that holds the bodies, for each primitive whose bodies can simply be replaced.
+_BODIES = {"jit": "jaxpr", "scan": "jaxpr", "while": "body_jaxpr", "cond": "branches"}
+
+
+def has_addition(eqn: Equation) -> bool:
+    return jaxprs.contains(eqn, mark.ADDITION.is_on)
+
+
+def run_fused(jaxpr: Jaxpr, inputs: Values, found: list[Obstacle]) -> Values:
+    """The results of `jaxpr`. Whatever keeps a gradient whole is appended to `found`."""
+    flat = jax.make_jaxpr(lambda: jaxprs.evaluate(jaxpr, inputs, _inlining))()
+    equations, results = Program.of(flat)
+    # A norm that the step computes and then drops must not count as a reader of the gradient.
+    pending, _ = jaxprs.split_off(equations, results, with_effects=True)
+    pending = idle_passes.removed(Program(pending, results))
+    step, scope = Program(pending, results), Scope(flat, [])
+    while first := next(filter(has_addition, pending), None):
+        if mark.ADDITION.operands_of(first):
+            pending = _run_additions(step, pending, scope, found)
+        elif first.primitive.name == "shard_map":
+            run_body = functools.partial(run_fused, found=found)
+            pending = replicas.run_joined(first, Program(pending, results), scope, run_body)
+        else:
+            before, pending = _split_off_before([first], pending)
+            scope.run([*before, _with_fused_bodies(first, found)])
+    scope.run(pending)
+    return scope.read(results)
+
+
+def _inlining(eqn: Equation, operands: Values) -> Values:
+    """Opens the calls whose insides may have to run apart, such as a loss and its gradient."""
+    if jaxprs.is_plain_jit(eqn) and not (mark.ADDITION.is_on(eqn) or mark.HANDOUT.is_on(eqn)):
+        has_map = jaxprs.contains(eqn, lambda x: x.primitive.name == "shard_map")
+        if len(eqn.outvars) > 1 or has_map or has_addition(eqn):
+            with eqn.ctx.manager:
+                return jaxprs.evaluate(eqn.params["jaxpr"], operands, _inlining)
+    return jaxprs.as_written(eqn, operands)
+
+
+def _run_additions(
+    step: Program, pending: Equations, scope: Scope, found: list[Obstacle]
+) -> Equations:
+    """Runs the additions that wait for no other, and what they need. Returns what is left to do."""
+    calls = _independent_additions(pending)
+    additions = [mark.Addition(*call.invars) for call in calls]
+    known_first = [atom for x in additions for atom in (x.total, x.factor, x.seed)]
+    early, pending = jaxprs.split_off(pending, known_first)
+    late, pending = _split_off_before(calls, pending)
+    read_later = jaxprs.variables([*step.results, *(x for eqn in pending for x in eqn.invars)])
+    made_late = {var for eqn in late for var in eqn.outvars}
+    backward = Program(
+        late, [x.grad for x in additions] + [x for x in read_later if x in made_late]
+    )
+
+    def sum_of(addition: mark.Addition) -> Sum:
+        total, factor = scope.read([addition.total, addition.factor])
+        seed = None if addition.seed is None else scope.read([addition.seed])[0]
+        return Sum(jnp.asarray(total), factor, seed)
+
+    scope.run(early)
+    sums = add_results([sum_of(x) for x in additions], backward, scope)
+    scope.write([call.outvars[0] for call in calls], sums)
+    found += obstacles.among(backward, len(additions), step)
+    return pending
+
+
+def _independent_additions(equations: Equations) -> Equations:
+    """The additions that depend on no other. A second `update` may need the first one's result."""
+    additions, waiting, effects_wait = [], set(), False
+    for eqn in equations:
+        has_effects = compat.has_side_effects(eqn)
+        waits = not waiting.isdisjoint(jaxprs.variables(eqn.invars)) or (
+            has_effects and effects_wait
+        )
+        if not waits and mark.ADDITION.operands_of(eqn):
+            additions.append(eqn)
+        if waits or has_addition(eqn):
+            waiting.update(eqn.outvars)
+            effects_wait |= has_effects
+    return additions
+
+
+def _split_off_before(
+    chosen: Sequence[Equation], pending: Equations
+) -> tuple[Equations, Equations]:
+    """The equations that must run before the chosen ones, and those that need not."""
+    ids = set(map(id, chosen))
+    needed, others = jaxprs.split_off(pending, [var for eqn in chosen for var in eqn.outvars])
+    return [eqn for eqn in needed if id(eqn) not in ids], others
+
+
+def _with_fused_bodies(eqn: Equation, found: list[Obstacle]) -> Equation:
+    name = _BODIES.get(eqn.primitive.name)
+    if name is None or mark.ADDITION.is_on(eqn):
+        found.append(obstacles.out_of_reach(eqn))
+        return eqn
+
+    def fused(body: Jaxpr) -> Jaxpr:
+        with eqn.ctx.manager:
+            return jax.make_jaxpr(lambda *xs: run_fused(body, list(xs), found))(*body.in_avals)
+
+    old = eqn.params[name]
+    new = tuple(map(fused, old)) if isinstance(old, tuple) else fused(old)
+    return eqn.replace(params={**eqn.params, name: new})
