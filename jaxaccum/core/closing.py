@@ -134,7 +134,7 @@ def _handed_out(
         return _hand_out(x, applied, closing, zero, param if waits else None, dtype=dtype)
 
     pairs = trees.map_with_none(both, held, request.dtypes, params)
-    updates, buffer = (trees.map_with_none(lambda _, x, i=i: x[i], held, pairs) for i in (0, 1))
+    buffer, updates = (trees.map_with_none(lambda _, x, i=i: x[i], held, pairs) for i in (0, 1))
     return updates, buffer
 
 
@@ -148,7 +148,7 @@ def _hand_out(
     *,
     dtype: np.dtype,
 ) -> tuple[jax.Array, jax.Array]:
-    """One leaf's update and its next sum.
+    """One leaf's next sum and its update.
 
     With half-precision parameters, a TPU applies the updates and clears in two passes, and needs a
     second buffer if it clears first. So given a `param`, the zero that clears seems to depend on an
@@ -164,4 +164,5 @@ def _hand_out(
         if param is None
         else jax.lax.platform_dependent(tpu=once_applied, default=lambda: zero)
     )
-    return update, _cleared_if(closing, held, late)
+    # A CPU computes the last result first, and must read `held` before it clears it.
+    return _cleared_if(closing, held, late), update

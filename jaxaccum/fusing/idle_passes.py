@@ -45,7 +45,7 @@ def _applications(step: Program) -> list[_Application]:
         operands = mark.HANDOUT.operands_of(eqn)
         if not operands or len(jaxprs.variables([operands.applied, operands.closing])) < 2:
             continue
-        update = eqn.outvars[0]
+        _, update = eqn.outvars
         if update in results or [x.primitive.name for x in readers[update]] != ["add"]:
             continue
         (addition,) = readers[update]
@@ -60,7 +60,7 @@ def _joined(group: list[_Application], equations: list[Equation]) -> list[Equati
     own = {id(eqn) for x in group for eqn in (x.handout, x.addition)}
     _, applied, closing, *_ = group[0].handout.invars
     params, held = [x.param for x in group], [x.handout.invars[0] for x in group]
-    results = [x.addition.outvars[0] for x in group] + [x.handout.outvars[1] for x in group]
+    results = [x.addition.outvars[0] for x in group] + [x.handout.outvars[0] for x in group]
     operands = [applied, closing, *params, *held]
     before, after = jaxprs.split_off([x for x in equations if id(x) not in own], operands)
     # The loop overwrites the parameters, so XLA would copy one that something may read later.
