@@ -53,6 +53,7 @@ chips: $(CHIPS_READY)
 
 test-chips: $(CHIPS_READY)
 	$(CHIPS_VENV)-colab/$(CHIPS_TEST) --chips T4,v5e
+	$(CHIPS_VENV)-colab/$(CHIPS_TEST) --chips A100 -k test_fuse
 	$(CHIPS_VENV)-0.10/$(CHIPS_TEST) --chips T4
 	$(CHIPS_VENV)-0.12/$(CHIPS_TEST) --chips T4
 

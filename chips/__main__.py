@@ -1,6 +1,7 @@
 """Prints the compiled memory of training steps on a chip, beside that with optax."""
 
 import argparse
+import functools
 from collections.abc import Iterator
 
 import jax
@@ -18,19 +19,20 @@ def row(work: str, ours: steps.Need, peer: steps.Need) -> list[str]:
 
 
 def steps_of(chip: Chip, model: Decoder) -> Iterator[list[str]]:
-    for work, step in (
-        ("The update alone", steps.update_alone),
-        ("The whole step", steps.whole_step),
-    ):
-        yield row(work, step(chip, steps.ours(), model), step(chip, steps.MULTISTEPS, model))
+    alone = (steps.update_alone(chip, tx, model) for tx in (steps.ours(), steps.MULTISTEPS))
+    yield row("The update alone", *alone)
+    plain, tiled = (steps.whole_step(chip, steps.MULTISTEPS, model, tiled=x) for x in (False, True))
+    own_step = functools.partial(steps.whole_step, chip, steps.ours(), model)
+    yield row("An unfused step, plain loss", own_step(), plain)
+    yield row("A fused step, plain loss", own_step(fused=True), plain)
+    yield row("A fused step, tiled loss", own_step(fused=True, tiled=True), tiled)
     for name, loss_fn in ("plain", model.plain_loss), ("tiled", model.tiled_loss):
         yield row(
             f"value_and_grad, {name} loss",
             steps.whole_batch(chip, steps.our_split, model, loss_fn),
             steps.whole_batch(chip, steps.optax_split, model, loss_fn),
         )
-    peer = steps.whole_step(chip, steps.MULTISTEPS, model, tiled=True)
-    yield row("fit, tiled loss", steps.fit(chip, model), peer)
+    yield row("fit, tiled loss", steps.fit(chip, model), tiled)
 
 
 def reference(chip: Chip) -> None:

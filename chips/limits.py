@@ -14,6 +14,9 @@ USABLE = 0.95  # Of a chip's memory. The rest is left to the runtime.
 TOKENS_PER_STEP = 512
 Way = Callable[[Chip, Decoder], int]
 WAYS: dict[str, Way] = {
+    "A fused step, tiled loss": lambda chip, model: (
+        steps.whole_step(chip, steps.ours(), model, tiled=True, fused=True).total
+    ),
     "fit, tiled loss": steps.accumulating,
     "MultiSteps, tiled loss": lambda chip, model: (
         steps.whole_step(chip, steps.MULTISTEPS, model, tiled=True).total
