@@ -9,6 +9,7 @@ import optax
 
 GROUPS = [
     "transform",
+    "fusing",
     "compilation",
     "precision",
     "microbatching",
