@@ -66,8 +66,12 @@ def test_a_bfloat16_buffer_does_not_spend_its_saving_on_scratch():
 
 
 def test_the_measure_does_see_the_waste_of_multisteps():
-    copies, scratch = copies_and_scratch(optax.MultiSteps(ADAMW, 8))
-    assert copies > 0 and scratch > 1
+    _, scratch = copies_and_scratch(optax.MultiSteps(ADAMW, 8))
+    assert scratch > 1
+
+
+def test_the_measure_does_see_a_copy():
+    assert measure(lambda params, others: (params[::-1], others), PARAMS, PARAMS)[0] > 0
 
 
 def test_the_program_does_not_grow_with_steps():
