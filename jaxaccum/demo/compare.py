@@ -54,7 +54,8 @@ class Trainer:
         self.params = jax.tree.map(jnp.copy, params)
         self.state = tx.init(self.params)
         self.pieces = pieces
-        self.step = jax.jit(step, donate_argnums=(0, 1))
+        accumulates = isinstance(self.state, jaxaccum.AccumulationState)
+        self.step = jax.jit(jaxaccum.fuse(step) if accumulates else step, donate_argnums=(0, 1))
         self.seconds: list[float] = []
 
     def compile(self, batch: np.ndarray) -> int:
