@@ -14,7 +14,8 @@ CHIPS_VENV ?= .venv-chips
 CHIPS_READY := $(foreach stack,colab 0.10 0.12,$(CHIPS_VENV)-$(stack)/.ready)
 CHIPS_TEST := bin/python -m pytest -q -n 2 --dist worksteal chips $(ARGS)
 
-.PHONY: demo test test-loaders test-oldest-orbax test-latest lint bench notebooks chips test-chips
+.PHONY: demo test test-loaders test-oldest-orbax test-latest lint bench notebooks chips test-chips \
+	test-tpu
 
 demo: $(VENV)/.base
 	$(BIN)/python -m jaxaccum.demo $(ARGS)
@@ -46,16 +47,19 @@ bench: $(VENV)/.base
 	$(BIN)/python -m benchmarks $(ARGS)
 
 # Compiles for GPUs and TPUs that need not be there. This needs Linux on x86-64.
-chips: $(CHIPS_READY)
+chips: $(CHIPS_READY) $(CHIPS_VENV)-colab/.tpu $(CHIPS_VENV)-0.12/.tpu
 	$(CHIPS_VENV)-colab/bin/python -m chips T4 A100 v5e $(ARGS)
 	$(CHIPS_VENV)-0.10/bin/python -m chips T4 $(ARGS)
 	$(CHIPS_VENV)-0.12/bin/python -m chips T4 A100 v5e $(ARGS)
 
 test-chips: $(CHIPS_READY)
-	$(CHIPS_VENV)-colab/$(CHIPS_TEST) --chips T4,v5e
+	$(CHIPS_VENV)-colab/$(CHIPS_TEST) --chips T4
 	$(CHIPS_VENV)-colab/$(CHIPS_TEST) --chips A100 -k test_fuse
 	$(CHIPS_VENV)-0.10/$(CHIPS_TEST) --chips T4
 	$(CHIPS_VENV)-0.12/$(CHIPS_TEST) --chips T4
+
+test-tpu: $(CHIPS_VENV)-colab/.tpu
+	$(CHIPS_VENV)-colab/$(CHIPS_TEST) --chips v5e
 
 # Runs the notebooks and rewrites their outputs.
 notebooks: $(VENV)/.with-notebooks
@@ -74,5 +78,9 @@ $(VENV)/.with-%: $(VENV)/.base
 $(CHIPS_VENV)-%/.ready: pyproject.toml constraints/%.txt
 	python=$$(.ci/recent-python) && $$python -m venv $(@D)
 	$(@D)/bin/python -m pip install --quiet -c constraints/$*.txt --editable . \
-		"jax[tpu]" jax-cuda12-plugin nvidia-cuda-nvcc-cu12 pytest pytest-xdist
+		jax-cuda12-plugin nvidia-cuda-nvcc-cu12 pytest pytest-xdist
+	@touch $@
+
+$(CHIPS_VENV)-%/.tpu: $(CHIPS_VENV)-%/.ready
+	$(@D)/bin/python -m pip install --quiet -c constraints/$*.txt "jax[tpu]"
 	@touch $@
