@@ -12,12 +12,11 @@ from helpers import DATA, apply
 
 import jaxaccum
 
-FOLDER = DATA / "format_1"
 TX = jaxaccum.GradientAccumulation(optax.sgd(1.0, 0.5), 2, loss_scale=jaxaccum.DynamicLossScale())
 
 
-def load(name, like=None):
-    path = FOLDER / name
+def load(version, name, like=None):
+    path = DATA / f"format_{version}" / name
     if path.suffix == ".pickle":
         return pickle.loads(path.read_bytes())
     if path.suffix == ".msgpack":
@@ -27,25 +26,34 @@ def load(name, like=None):
 
 
 @pytest.mark.parametrize("suffix", [".pickle", ".msgpack", ""])
-def test_the_transforms_state(suffix):
+@pytest.mark.parametrize("version", [1, 2])
+def test_the_transforms_state(version, suffix):
     """It was saved after gradient 4, with weight 1 and value 2."""
-    state = load(f"accumulation_state{suffix}", TX.init(0.0))
+    state = load(version, f"accumulation_state{suffix}", TX.init(0.0))
     param, state = apply(TX, 0.0, state, 0.0, weight=3, value=6.0)
     assert (param, jaxaccum.report(state).value) == (-1, 5)
 
 
-@pytest.mark.parametrize("suffix", [".pickle", ".msgpack"])
-def test_the_engines_state(suffix):
+@pytest.mark.parametrize(
+    ("version", "suffix"),
+    [(1, ".pickle"), (1, ".msgpack"), (2, ".pickle"), (2, ".msgpack"), (2, "")],
+)
+def test_the_engines_state(version, suffix):
     """It was saved after gradient 4 of one row, with gradient 0 of three rows pending."""
     engine = jaxaccum.Engine(jnp.multiply, TX, jnp.vdot, hooks=[jaxaccum.EMA(0.5)])
     like, _ = engine.backward(engine.init(0.0), (jnp.ones(1), jnp.ones(1)))
-    state = load(f"engine_state{suffix}", like._replace(key=jax.random.key_data(like.key)))
+    state = load(version, f"engine_state{suffix}", like._replace(key=jax.random.key_data(like.key)))
     state, logs = engine.step(state._replace(key=jax.random.wrap_key_data(state.key)))
     assert (state.params, state.hook_states[0], logs["weight"]) == (-1, -0.5, 4)
 
 
-def test_pickles_of_the_other_public_classes():
-    stored = load("objects.pickle")
+@pytest.mark.parametrize("version", [1, 2])
+def test_pickles_of_the_other_public_classes(version):
+    stored = load(version, "objects.pickle")
+    if version == 2:
+        assert stored.pop("engine_class") is jaxaccum.Engine
+        assert "parameters" in str(stored.pop("memory")) and stored["mean"].value == 3
+        assert stored["padding"]({"x": [[1]]})["x"].tolist() == [[1, 0, 0, 0]]
     assert stored.pop("cell_class") is jaxaccum.AccumulationCell
     assert all(type(x) is getattr(jaxaccum, type(x).__name__) for x in stored.values())
     assert stored["scale"] == jaxaccum.DynamicLossScale(init_scale=8)
