@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from jaxaccum import moved  # noqa: F401  Importing it lets old pickles open.
 from jaxaccum.adapters.multisteps import from_multisteps
 from jaxaccum.base.totals import Mean
 from jaxaccum.checkpoints.api import restore_checkpoint, save_checkpoint
@@ -13,19 +14,19 @@ from jaxaccum.core.loss_scale import DynamicLossScale, scale_loss
 from jaxaccum.core.report import Report, report
 from jaxaccum.core.state import AccumulationState, reset
 from jaxaccum.core.transform import GradientAccumulation, flush
+from jaxaccum.data.padding import Padding
+from jaxaccum.data.windows import Windows, accumulate_gradient, windows
 from jaxaccum.diagnostics.equivalence import Equivalence, check_equivalence
 from jaxaccum.diagnostics.memory import suggest_microbatch_size
+from jaxaccum.engine.engine import Engine
+from jaxaccum.engine.hooks import EMA, EarlyStopping, Hook
+from jaxaccum.engine.state import EngineState
 from jaxaccum.fusing.fuse import fuse
 from jaxaccum.gradients.microbatched import microbatched
 from jaxaccum.gradients.value_and_grad import value_and_grad
 from jaxaccum.losses.cross_entropy import linear_cross_entropy
 from jaxaccum.parallel.per_replica import per_replica
 from jaxaccum.precision.autocast import autocast, full_precision
-from jaxaccum.training.data import Windows, accumulate_gradient, windows
-from jaxaccum.training.engine import Engine
-from jaxaccum.training.hooks import EMA, EarlyStopping, Hook
-from jaxaccum.training.padding import Padding
-from jaxaccum.training.state import EngineState
 
 if TYPE_CHECKING:
     from jaxaccum.adapters.cell import AccumulationCell

@@ -13,7 +13,7 @@ import pytest
 
 import jaxaccum
 
-DATA = pathlib.Path(__file__).parent / "data"
+FIXTURES = pathlib.Path(__file__).parent / "fixtures"
 NAN = float("nan")
 
 
@@ -29,11 +29,11 @@ def x64():
 
 
 def load_trace(name):
-    return json.loads((DATA / "traces" / f"{name}.json").read_text())
+    return json.loads((FIXTURES / "traces" / f"{name}.json").read_text())
 
 
 def trace_names(prefix):
-    names = sorted(path.stem for path in (DATA / "traces").glob(f"{prefix}*.json"))
+    names = sorted(path.stem for path in (FIXTURES / "traces").glob(f"{prefix}*.json"))
     assert names
     return names
 

@@ -13,7 +13,7 @@ import numpy as np
 import optax
 import orbax.checkpoint as ocp
 import pytest
-from helpers import DATA, assert_close, assert_identical, mlp_params
+from helpers import FIXTURES, assert_close, assert_identical, mlp_params
 from runs import resumable_engine, shuffled, token_engine
 
 import jaxaccum
@@ -215,11 +215,11 @@ def test_any_tree_of_arrays_and_any_of_the_kept_checkpoints(tmp_path):
 @pytest.mark.parametrize("version", [1, 2])
 def test_a_stored_run_of_each_format_still_resumes(version, tmp_path):
     """Each was saved mid-window by Ctrl-C in the second epoch. Never regenerate them."""
-    shutil.copytree(DATA / f"format_{version}" / "run", tmp_path / "run")
+    shutil.copytree(FIXTURES / f"format_{version}" / "run", tmp_path / "run")
     saved = jaxaccum.report(jaxaccum.restore_checkpoint(tmp_path / "run", ENGINE.init()))
     assert (saved.micro_step, saved.updates, saved.loss_scale) == (1, 4, 32)
     state, history = fit(tmp_path / "run")
-    recorded = json.loads((DATA / "format_1" / "losses.json").read_text())
+    recorded = json.loads((FIXTURES / "format_1" / "losses.json").read_text())
     assert_close(history["loss"], recorded, 1e-3)
     assert state.opt_state.updates == 9
 

@@ -8,7 +8,7 @@ import optax
 import orbax.checkpoint as ocp
 import pytest
 from flax import serialization
-from helpers import DATA, apply
+from helpers import FIXTURES, apply
 
 import jaxaccum
 
@@ -16,7 +16,7 @@ TX = jaxaccum.GradientAccumulation(optax.sgd(1.0, 0.5), 2, loss_scale=jaxaccum.D
 
 
 def load(version, name, like=None):
-    path = DATA / f"format_{version}" / name
+    path = FIXTURES / f"format_{version}" / name
     if path.suffix == ".pickle":
         return pickle.loads(path.read_bytes())
     if path.suffix == ".msgpack":

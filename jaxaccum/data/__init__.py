@@ -1,0 +1,1 @@
+"""Batches, windows, padding, and the position in a loader."""

@@ -1,0 +1,1 @@
+"""The Engine's micro-steps: models, freezing, hooks and the compiled programs."""

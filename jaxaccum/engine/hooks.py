@@ -1,0 +1,185 @@
+"""Hooks of the Engine, and two that ship with it."""
+
+import dataclasses
+import math
+
+import chex
+import jax
+import jax.numpy as jnp
+import optax
+
+from jaxaccum.base import arguments, trees
+from jaxaccum.base.trees import PyTree
+from jaxaccum.fit.progress import evaluated
+
+
+class Hook:
+    """Subclass this and override what you need. Hooks wrap the whole model, not its submodules.
+
+    A method returns a replacement for what it is given, or `None` to leave that as it is. What a
+    hook remembers belongs in its `hook_state`, a pytree of arrays that is kept in
+    `state.hook_states` and in checkpoints.
+
+    `init`, `after_evaluation` and `should_stop` run on the host. The others are traced into the
+    compiled step, so their Python code runs only while compiling; print with `jax.debug.print`.
+
+    Example:
+        >>> class CountUpdates(jaxaccum.Hook):
+        ...     def init(self, params):
+        ...         return 0
+        ...     def after_update(self, hook_state, params, logs):
+        ...         return hook_state + 1
+        >>> engine = jaxaccum.Engine(jnp.multiply, optax.sgd(0.1), jnp.vdot, hooks=[CountUpdates()])
+        >>> state, _ = engine.train_step(engine.init(1.0), (jnp.ones(2), jnp.ones(2)))
+        >>> int(state.hook_states[0])
+        1
+    """
+
+    def init(self, params: PyTree) -> PyTree:
+        """Host. Returns the first hook state."""
+
+    def before_forward(
+        self, hook_state: PyTree, inputs: tuple[PyTree, ...], training: bool
+    ) -> PyTree:
+        """Traced. May replace the tuple of the model's inputs."""
+
+    def after_forward(self, hook_state: PyTree, outputs: PyTree, training: bool) -> PyTree:
+        """Traced. May replace the model's outputs."""
+
+    def before_backward(self, hook_state: PyTree, loss: jax.Array) -> PyTree:
+        """Traced. May replace the unscaled loss that is differentiated, but not the logged one."""
+
+    def after_backward(self, hook_state: PyTree, grads: PyTree) -> PyTree:
+        """Traced. May replace the micro-batch's gradients, which carry the loss scale."""
+
+    def after_microstep(
+        self, hook_state: PyTree, params: PyTree, logs: dict[str, jax.Array]
+    ) -> PyTree:
+        """Traced, and runs on every micro-step. May replace the hook state."""
+
+    def after_update(
+        self, hook_state: PyTree, params: PyTree, logs: dict[str, jax.Array]
+    ) -> PyTree:
+        """Traced, and runs only after the optimizer did. May replace the hook state."""
+
+    def after_evaluation(self, hook_state: PyTree, metrics: dict[str, float]) -> PyTree:
+        """Host, in `fit`. May replace the hook state."""
+
+    def should_stop(self, hook_state: PyTree) -> bool:
+        """Host, in `fit`: at the start and after each evaluation.
+
+        A hook that overrides this is not told of the extra evaluation that ends a call of `fit`, so
+        a run that is extended stops where an unbroken one would.
+        """
+        return False
+
+
+def through(
+    hooks: tuple[Hook, ...], method: str, states: PyTree, value: PyTree, *args: PyTree
+) -> PyTree:
+    """Passes `value` through that method of each hook."""
+    for hook, hook_state in zip(hooks, states):
+        replaced = getattr(hook, method)(hook_state, value, *args)
+        value = value if replaced is None else replaced
+    return value
+
+
+def advance(
+    hooks: tuple[Hook, ...], method: str, states: PyTree, *args: PyTree
+) -> tuple[PyTree, ...]:
+    """The hook states after that method of each hook."""
+    new = (getattr(hook, method)(old, *args) for hook, old in zip(hooks, states))
+    names = (f"the state of the hook {type(hook).__name__}" for hook in hooks)
+    return tuple(map(trees.cast_like, new, states, names))
+
+
+def overridden(hooks: tuple[Hook, ...], method: str) -> list[Hook]:
+    return [hook for hook in hooks if getattr(type(hook), method) is not getattr(Hook, method)]
+
+
+@dataclasses.dataclass(frozen=True)
+class EMA(Hook):
+    """An exponential moving average of the parameters that moves once per update.
+
+    Its hook state is the average, in at least float32. It starts at the first parameters. For a
+    frozen parameter it holds that parameter itself, and no copy.
+
+    Attributes:
+        decay: The share of the average that each update keeps.
+        warmup: Limits the decay of update `n` to `n / (n + 9)`. Without that, the average of a run
+            shorter than about `3 / (1 - decay)` updates stays near the first parameters.
+
+    Example:
+        >>> hooks = [jaxaccum.EMA(0.5)]
+        >>> engine = jaxaccum.Engine(jnp.multiply, optax.sgd(1.0), jnp.vdot, hooks=hooks)
+        >>> state, _ = engine.train_step(engine.init(0.0), (jnp.ones(1), jnp.ones(1)))
+        >>> float(state.params), float(state.hook_states[0])
+        (-1.0, -0.5)
+    """
+
+    decay: float = 0.999
+    warmup: bool = dataclasses.field(default=False, kw_only=True)
+
+    def __post_init__(self) -> None:
+        arguments.number_between("decay", self.decay, 0, 1)
+
+    def init(self, params: PyTree) -> PyTree:
+        return trees.map_inexact(lambda x: jnp.asarray(x, trees.widened(x)), params)
+
+    def after_update(
+        self, hook_state: PyTree, params: PyTree, logs: dict[str, jax.Array]
+    ) -> PyTree:
+        step: chex.Numeric = 1 - self.decay
+        if self.warmup:
+            step = jnp.maximum(step, 9 / (logs["updates"] + 9))
+
+        def move(old: jax.Array, new: jax.Array) -> jax.Array:
+            return optax.incremental_update(new.astype(old.dtype), old, step)
+
+        return trees.map_inexact(move, hook_state, params)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class EarlyStopping(Hook):
+    """Ends `fit` after `patience` evaluations in a row without a new best.
+
+    Attributes:
+        patience: The number of such evaluations.
+        monitor: `"loss"` or a name from the Engine's `metrics_fn`, or its column in the history,
+            such as `"eval_loss"`.
+        mode: Whether the best is the `"min"` or the `"max"`.
+        min_delta: The least improvement that counts.
+
+    Example:
+        >>> hooks = [jaxaccum.EarlyStopping(patience=2)]
+        >>> engine = jaxaccum.Engine(jnp.multiply, optax.sgd(0.0), jnp.vdot, hooks=hooks)
+        >>> data = [(jnp.ones(2), jnp.ones(2))]
+        >>> _, history = engine.fit(engine.init(1.0), data, epochs=99, eval_loader=data)
+        >>> history["eval_loss"]
+        [2.0, 2.0, 2.0]
+    """
+
+    patience: int = 3
+    monitor: str = "loss"
+    mode: str = "min"
+    min_delta: float = 0.0
+
+    def __post_init__(self) -> None:
+        arguments.positive_int("patience", self.patience)
+        arguments.one_of("mode", self.mode, ("min", "max"))
+        if self.min_delta != 0:
+            arguments.number_between("min_delta", self.min_delta, 0)
+
+    def init(self, params: PyTree) -> PyTree:
+        return {"best": math.inf if self.mode == "min" else -math.inf, "waited": 0}
+
+    def after_evaluation(self, hook_state: PyTree, metrics: dict[str, float]) -> PyTree:
+        # Rounded as the best one was, or an equal figure could count as better.
+        figure = jnp.asarray(evaluated(metrics, self.monitor, "monitor"))
+        gain = hook_state["best"] - figure if self.mode == "min" else figure - hook_state["best"]
+        if gain > self.min_delta:
+            return {"best": figure, "waited": 0}
+        return {**hook_state, "waited": hook_state["waited"] + 1}
+
+    def should_stop(self, hook_state: PyTree) -> bool:
+        return bool(hook_state["waited"] >= self.patience)

@@ -1,0 +1,35 @@
+"""The parameters to evaluate, which a schedule-free optimizer does not hold directly."""
+
+import jax
+import optax
+
+from jaxaccum.base import trees
+from jaxaccum.base.trees import PyTree
+from jaxaccum.engine.state import EngineState
+
+
+def with_chosen_params(state: EngineState) -> EngineState:
+    """Marks parameters that a user took from a hook, such as `EMA`, to be evaluated as they are."""
+    if any(state.params is hook_state for hook_state in state.hook_states):
+        return state._replace(opt_state=state.opt_state._replace(inner_state=None))
+    return state
+
+
+def inference_params(state: EngineState) -> PyTree:
+    params = state.params
+    for found in trees.nodes_of_type(state.opt_state.inner_state, optax.contrib.ScheduleFreeState):
+        params = _averaged(found, params)
+    return params
+
+
+def _averaged(state: optax.contrib.ScheduleFreeState, params: PyTree) -> PyTree:
+    def is_left_out(z: PyTree) -> bool:  # Frozen, or trained by another optimizer of a partition.
+        return z is None or isinstance(z, optax.MaskedNode)
+
+    def average(z: PyTree, param: PyTree) -> PyTree:
+        if is_left_out(z):
+            return param
+        point = optax.contrib.schedule_free_eval_params(state._replace(z=z), param)
+        return point.astype(param.dtype)
+
+    return jax.tree.map(average, state.z, params, is_leaf=is_left_out)

@@ -1,0 +1,68 @@
+"""What a run needs on each device, read from the programs that `fit` would compile."""
+
+import dataclasses
+import math
+from typing import Any
+
+import jax
+
+from jaxaccum.base import trees
+from jaxaccum.base.trees import PyTree
+from jaxaccum.diagnostics.memory import compiled_bytes, readable
+from jaxaccum.engine.programs import Programs
+from jaxaccum.engine.state import EngineState
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Memory:
+    """The result of `Engine.memory`, in bytes on one device. Print it to see a table.
+
+    Attributes:
+        total: What the larger program needs.
+        parts: What makes up the total, by name.
+        programs: What each program needs, by what it does.
+    """
+
+    total: int
+    parts: dict[str, int]
+    programs: dict[str, int]
+
+    def __str__(self) -> str:
+        parts = {**self.parts, "total": self.total}
+        lines = [f"{name:<26}{readable(size):>14}" for name, size in parts.items() if size]
+        programs = ", ".join(f"{name} needs {readable(x)}" for name, x in self.programs.items())
+        return "\n".join([*lines, f"Compiled for each device, not run: {programs}."])
+
+
+def measure(programs: Programs, state: EngineState, batch: PyTree) -> Memory:
+    lowered = programs.lowered_for_fit(state, batch)
+    own, base = programs.sharing.parted(state)
+
+    def need(program: jax.stages.Compiled) -> int:
+        # The compiler leaves out frozen parameters that a program does not read, but they stay.
+        analysis: Any = program.memory_analysis()
+        unread = _size((own, base)) - analysis.argument_size_in_bytes
+        return compiled_bytes(program) + min(max(unread, 0), _size(base))
+
+    needs = {name: need(program.compile()) for name, program in lowered.items()}
+    total, window = max(needs.values()), state.opt_state
+    parts = {
+        "parameters": _size(state.params),
+        "optimizer state": _size((window.inner_state, window.handler_states)),
+        "gradient buffer": _size(window.buffer),
+        "model and hook states": _size((state.model_state, own.hook_states)),
+    }
+    # The compiler leaves out inputs that nothing reads, so the batch may count for less.
+    parts["batch"] = min(_size(batch), max(total - sum(parts.values()), 0))
+    parts["activations and scratch"] = max(total - sum(parts.values()), 0)
+    return Memory(total=total, parts=parts, programs=needs)
+
+
+def _size(tree: PyTree) -> int:
+    def on_one_device(x: PyTree) -> int:
+        sharding = getattr(x, "sharding", None)
+        shape = x.shape if sharding is None else sharding.shard_shape(x.shape)
+        return math.prod(shape) * x.dtype.itemsize
+
+    arrays = [x for x in jax.tree.leaves(tree) if trees.is_numeric(x) and hasattr(x, "shape")]
+    return sum(map(on_one_device, arrays))

@@ -1,0 +1,83 @@
+"""A plain function as a model. The adapters for the model libraries override its methods."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+
+from jaxaccum.base.trees import PyTree
+from jaxaccum.engine.models.modes import Modes
+from jaxaccum.gradients.microbatched import Applied
+
+
+class Call(NamedTuple):
+    """A batch's inputs, as the model takes them."""
+
+    args: tuple[PyTree, ...]
+    kwargs: dict[str, PyTree]
+
+    @classmethod
+    def of(cls, inputs: tuple[PyTree, ...], *, as_keywords: bool) -> "Call":
+        if not as_keywords:
+            return cls(inputs, {})
+        if not inputs or not isinstance(inputs[-1], Mapping):
+            raise TypeError(
+                "With keyword_inputs=True, the inputs must be a dict, or a tuple that ends in one."
+            )
+        return cls(inputs[:-1], dict(inputs[-1]))
+
+
+class Variables(NamedTuple):
+    params: PyTree
+    state: PyTree
+
+
+@dataclasses.dataclass(frozen=True)
+class FunctionModel:
+    model: Any
+    modes: Modes
+
+    def init(self, given: Variables, inputs: Call | None, key: jax.Array) -> Variables:
+        """Completes what the user gave to `Engine.init`."""
+        if given.params is None:
+            raise TypeError("A function has no parameters of its own. Call engine.init(params).")
+        return given
+
+    def apply(self, variables: Variables, inputs: Call, key: jax.Array, training: bool) -> Applied:
+        inputs = inputs._replace(args=(variables.params, *inputs.args))
+        return self._call(self.model, inputs, variables.state, key, training)
+
+    def export(self, variables: Variables) -> PyTree:
+        """The model for inference, in its library's own form."""
+        key = jax.random.key(0)
+        return lambda *args, **kwargs: self.apply(variables, Call(args, kwargs), key, False).outputs
+
+    def _keywords(
+        self, fn: Callable[..., PyTree], inputs: Call, training: bool, **keys: PyTree
+    ) -> dict[str, PyTree]:
+        return self.modes.keywords(fn, len(inputs.args), training, **keys) | inputs.kwargs
+
+    def _call(
+        self, fn: Callable[..., PyTree], inputs: Call, state: PyTree, key: jax.Array, training: bool
+    ) -> Applied:
+        """Calls a function that takes `state=` and returns the next one, if there is a state."""
+        args, keywords = inputs.args, self._keywords(fn, inputs, training, key=key)
+        if state is None:
+            return Applied(fn(*args, **keywords), None)
+        result = fn(*args, state=state, **keywords)
+        if not isinstance(result, tuple) or len(result) != 2:
+            raise TypeError("A model with a model_state must return (outputs, new_state).")
+        return Applied(*result)
+
+
+def without_sown(old: dict[Any, PyTree], new: dict[Any, PyTree]) -> dict[Any, PyTree]:
+    """The variables after a call, by path. What the call added, as `sow` does, is left out."""
+    return {
+        path: new[path] if path in new and not has_grown(before, new[path]) else before
+        for path, before in old.items()
+    }
+
+
+def has_grown(before: PyTree, after: PyTree) -> bool:
+    return len(jax.tree.leaves(after)) > len(jax.tree.leaves(before))

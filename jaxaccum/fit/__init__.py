@@ -1,0 +1,1 @@
+"""A whole run: the loop, its history, evaluation, saving and interrupts."""

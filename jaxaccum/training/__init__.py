@@ -1,1 +1,0 @@
-"""From a model and a data loader to a training run."""
