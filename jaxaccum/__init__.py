@@ -18,9 +18,9 @@ from jaxaccum.data.padding import Padding
 from jaxaccum.data.windows import Windows, accumulate_gradient, windows
 from jaxaccum.diagnostics.equivalence import Equivalence, check_equivalence
 from jaxaccum.diagnostics.memory import suggest_microbatch_size
-from jaxaccum.engine.engine import Engine
 from jaxaccum.engine.hooks import EMA, EarlyStopping, Hook
 from jaxaccum.engine.state import EngineState
+from jaxaccum.fit.engine import Engine
 from jaxaccum.fusing.fuse import fuse
 from jaxaccum.gradients.microbatched import microbatched
 from jaxaccum.gradients.value_and_grad import value_and_grad

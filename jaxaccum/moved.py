@@ -11,7 +11,7 @@ _MOVED = {
     "training.cell": {"AccumulationCell": "adapters.cell"},
     "training.checkpoints": {"CheckpointError": "checkpoints.errors"},
     "training.data": {"Windows": "data.windows"},
-    "training.engine": {"Engine": "engine.engine"},
+    "training.engine": {"Engine": "fit.engine"},
     "training.hooks": dict.fromkeys(("Hook", "EMA", "EarlyStopping"), "engine.hooks"),
     "training.memory": {"Memory": "engine.memory"},
     "training.padding": {"Padding": "data.padding"},

@@ -56,18 +56,24 @@ def documented(signature):
     return parameters(eval(f"lambda {' '.join(signature.split())}: None", {"nnx": nnx}))
 
 
+# Users get, catch or subclass these, and do not call them.
+WITHOUT_SIGNATURE = {
+    *("AccumulationState", "CheckpointError", "CheckpointNotFoundError", "EngineState"),
+    *("Equivalence", "Hook", "Report", "TrainState", "Windows"),
+}
+
+
 @pytest.mark.parametrize("name", jaxaccum.__all__)
 def test_the_api_page_has_the_true_signature(name):
     public, given = getattr(jaxaccum, name), re.match(r"\n`\((.*?)\)`", API[name], re.S)
-    if given is None:  # Users get the instances of some classes, and never make them.
-        assert isinstance(public, type)
-    else:
+    assert (given is None) == (name in WITHOUT_SIGNATURE)
+    if given is not None:
         assert documented(given[1]) == parameters(public.__init__ if "Cell" in name else public)
 
 
 def test_the_api_page_has_the_true_signature_of_each_method_of_the_engine():
     listed = re.findall(r"`(\w+)\((.*?)\)`", API["Engine"])
-    methods = {name: fn for name, fn in vars(jaxaccum.Engine).items() if not name.startswith("_")}
+    methods = {name: fn for name, fn in inspect.getmembers(jaxaccum.Engine) if name[0] != "_"}
     true = {name: parameters(fn) for name, fn in methods.items()}
     assert {name: documented(signature) for name, signature in listed} == true
 

@@ -49,7 +49,7 @@ def from_multisteps(
         )
     if settings.mesh is not None:
         raise ValueError("Convert with a tx that has no mesh=, then use jaxaccum.fold_replicas.")
-    fresh = settings.init(params)
+    fresh = tx.init(params)
     if _form(state.inner_opt_state) != _form(fresh.inner_state):
         raise ValueError(
             "The saved optimizer state does not fit the optimizer in tx. Wrap the same optimizer "

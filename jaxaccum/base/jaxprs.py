@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import jax
 from jax.extend import core, source_info_util
+from jax.tree_util import Partial
 
 from jaxaccum.base import compat, trees
 from jaxaccum.base.compat import Atom, Equation, Jaxpr
@@ -52,15 +53,13 @@ def trace(thunk: Callable[[], Result]) -> tuple[Jaxpr, Callable[[Values], Result
 
     Results that are not traced arrays, such as strings, pass by the jaxpr.
     """
-    rebuilders = []
 
-    def flat() -> Values:
+    def flat() -> tuple[Values, Partial]:
         arrays, rebuild = trees.pick(thunk(), trees.is_traced)
-        rebuilders.append(rebuild)
-        return arrays
+        return arrays, Partial(rebuild)  # A pytree without leaves, so it comes out as it is.
 
-    jaxpr = jax.make_jaxpr(flat)()
-    return jaxpr, rebuilders[0]
+    jaxpr, (_, rebuild) = jax.make_jaxpr(flat, return_shape=True)()
+    return jaxpr, rebuild
 
 
 def evaluate(jaxpr: Jaxpr, inputs: Values, apply: Apply | None = None) -> Values:

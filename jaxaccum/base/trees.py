@@ -1,6 +1,6 @@
 """Helpers for pytrees that mix arrays with `None`, keys and plain Python objects."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import jax
@@ -73,16 +73,21 @@ def map_inexact(fn: Callable[..., Any], tree: PyTree, *rest: PyTree) -> PyTree:
     return map_with_none(lambda x, *ys: fn(x, *ys) if is_inexact(x) else x, tree, *rest)
 
 
+def side_by_side(tree: PyTree, *others: PyTree) -> list[tuple[Any, ...]]:
+    """Each leaf of `tree`, `None` too, with what the other trees have in its place."""
+    structure: Any = jax.tree.structure(tree, is_leaf=is_none)
+    return list(zip(*map(structure.flatten_up_to, (tree, *others))))
+
+
+def with_leaves(tree: PyTree, leaves: Iterable[object], *, keep_none: bool = False) -> PyTree:
+    """`tree` with other leaves. With `keep_none`, there is one for each `None` too."""
+    return jax.tree.unflatten(jax.tree.structure(tree, is_none if keep_none else None), leaves)
+
+
 def named_leaves(tree: PyTree, root: str, *, keep_none: bool = False) -> dict[str, Any]:
     """The leaves by their path, as in `params['dense'].kernel`."""
     leaves = jax.tree.leaves_with_path(tree, is_leaf=is_none if keep_none else None)
     return {root + jax.tree_util.keystr(path): leaf for path, leaf in leaves}
-
-
-def path_name(path: Path) -> str:
-    """A leaf's name, such as `encoder/0/kernel`, the same under every version of Flax."""
-    boxed = path and getattr(path[-1], "name", None) in ("value", "raw_value")
-    return jax.tree_util.keystr(path[:-1] if boxed else path, simple=True, separator="/")
 
 
 def pick(

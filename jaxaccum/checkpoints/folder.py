@@ -14,6 +14,7 @@ from jaxaccum.checkpoints.errors import CheckpointError
 
 PathLike = str | os.PathLike[str]
 
+_MOUNTS = pathlib.Path("/proc/mounts")
 _DELETING = ".deleting_"
 # Colab's users have seen Google Drive take this long to upload a file of 3 GB.
 _SECONDS_TO_UPLOAD = 30 * 60
@@ -128,7 +129,7 @@ def _until_uploaded(own: list[pathlib.Path]) -> list[pathlib.Path]:
 def is_on_google_drive(folder: pathlib.Path) -> bool:
     """Whether the folder is in a Drive that Colab has mounted."""
     try:
-        mounts = [line.split() for line in pathlib.Path("/proc/mounts").read_text().splitlines()]
+        mounts = [line.split() for line in _MOUNTS.read_text().splitlines()]
     except OSError:
         return False
     drives = (point for _, point, kind, *_ in mounts if kind == "fuse.drive")

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental import multihost_utils
 
-from jaxaccum.base import arguments, trees
+from jaxaccum.base import arguments, paths, trees
 from jaxaccum.base.trees import PyTree
 from jaxaccum.checkpoints import format
 from jaxaccum.checkpoints.errors import CheckpointError
@@ -35,7 +35,7 @@ class Digests:
 def leaves_of(state: PyTree, left_out: Mapping[int, Digest]) -> list[Leaf]:
     """A copy of `state` on the host, without the arrays whose ids are in `left_out`."""
     leaves, copies = [], dict[int, np.ndarray | Digest](left_out)
-    for path, leaf in _named(state):
+    for path, leaf in paths.with_names(state):
         data = jax.random.key_data(leaf) if trees.is_key(leaf) else leaf
         if not trees.is_numeric(data):
             raise TypeError(f"state holds {arguments.describe(leaf)} at {path}. Save only arrays.")
@@ -54,7 +54,7 @@ def read_on_host(path: pathlib.Path, manifest: Json, like: PyTree, shared: PyTre
     """
     saved = format.read_leaves(path, manifest)
     try:
-        arrays = _matched(saved, _named(like), set(map(id, jax.tree.leaves(shared))))
+        arrays = _matched(saved, paths.with_names(like), set(map(id, jax.tree.leaves(shared))))
         return folded_like(jax.tree.unflatten(jax.tree.structure(like), arrays), like)
     except ValueError as error:
         raise CheckpointError(
@@ -72,10 +72,6 @@ def placed(state: PyTree, like: PyTree) -> PyTree:
         if not is_there and not _is_wide(leaves[index].dtype):  # JAX would cut a wide number off.
             leaves[index] = jax.block_until_ready(mesh.placed_like(leaves[index], target))
     return jax.tree.unflatten(structure, leaves)
-
-
-def _named(state: PyTree) -> list[tuple[str, PyTree]]:
-    return [(trees.path_name(path), leaf) for path, leaf in jax.tree.leaves_with_path(state)]
 
 
 def _on_host(x: PyTree) -> np.ndarray:
@@ -99,9 +95,9 @@ def _matched(saved: list[Leaf], wanted: list[tuple[str, PyTree]], shared: set[in
         by_path[leaf.path].append(leaf)
     arrays, digests = [], Digests()
     for path, like in wanted:
-        if not by_path[path]:
+        if not (candidates := by_path[path] or by_path[paths.former_name(path)]):
             raise ValueError(f"it has no {path}.{_hint(path)}")
-        leaf = by_path[path].pop(0)
+        leaf = candidates.pop(0)
         if isinstance(leaf.array, Digest):
             if not trees.is_array(like) or digests.of(like) != leaf.array:
                 raise ValueError(

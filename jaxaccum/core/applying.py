@@ -27,6 +27,13 @@ class Request(NamedTuple):
     knows_gradients: bool = True  # If not, they may have been wider than `dtypes`.
 
 
+def working_dtypes(buffer: PyTree, *like: PyTree) -> PyTree:
+    """For each leaf that has a gradient, the widest dtype that it has in those trees."""
+    return trees.map_with_none(
+        lambda x, *like: jnp.result_type(*like) if trees.is_inexact(x) else None, buffer, *like
+    )
+
+
 class Verdict(NamedTuple):
     """What all replicas together have found of a window."""
 
@@ -37,10 +44,9 @@ class Verdict(NamedTuple):
     applies: jax.Array
 
 
-def judge(
-    settings: Settings, buffer: PyTree, sums: WindowSums, state: AccumulationState, dtypes: PyTree
-) -> tuple[PyTree, Verdict]:
-    """Adds up the replicas' `buffer` and `sums`, and decides whether the optimizer runs."""
+def judge(settings: Settings, state: AccumulationState, dtypes: PyTree) -> tuple[PyTree, Verdict]:
+    """Adds up the replicas' buffers and sums, and decides whether the optimizer runs."""
+    buffer, sums = state.buffer, state.sums
     if not settings.layout.is_single:
         # Counts travel as floats, or they would need an all-reduce of their own.
         own = buffer, sums

@@ -37,8 +37,11 @@ def new_buffer(params: PyTree, dtype: DTypeLike | None = None) -> PyTree:
     return jax.tree.map(zeros, params)
 
 
-def check_gradients(grads: PyTree, reference: PyTree) -> None:
-    """Raises, with the leaf's path, unless `grads` matches the parameters or their buffer."""
+def check_gradients(grads: PyTree, reference: PyTree, *, replicas: int = 0) -> None:
+    """Raises, with the leaf's path, unless `grads` matches the parameters or their buffer.
+
+    So many leading axes are over the replicas, and are no part of a parameter's shape.
+    """
     given = trees.named_leaves(grads, "grads", keep_none=True)
     expected = trees.named_leaves(reference, "grads", keep_none=True)
     if given.keys() != expected.keys():
@@ -61,7 +64,8 @@ def check_gradients(grads: PyTree, reference: PyTree) -> None:
             )
         elif jnp.shape(grad) != jnp.shape(like):
             raise ValueError(
-                f"{path} has shape {jnp.shape(grad)}, but its parameter has {jnp.shape(like)}."
+                f"{path} has shape {jnp.shape(grad)[replicas:]}, but its parameter has "
+                f"{jnp.shape(like)[replicas:]}."
             )
         elif jnp.iscomplexobj(grad) and not jnp.iscomplexobj(like):
             raise ValueError(f"{path} is complex, but its parameter is real.")
@@ -88,12 +92,14 @@ def accumulate_buffer(
     check_gradients(grads, buffer)
     arguments.real_scalar("factor", factor)
     factor, zero = jnp.asarray(factor), control.hidden_zero()
-    leaves = itertools.count()
-
-    def add(total: jax.Array, grad: jax.Array) -> jax.Array:
-        return _marked_addition(total, grad, factor, zero, seed_for(total, seed, next(leaves)))
-
-    return trees.map_inexact(add, buffer, grads)
+    sums, indices = [], itertools.count()
+    for total, grad in trees.side_by_side(buffer, grads):
+        if trees.is_inexact(total):
+            total = _marked_addition(
+                total, grad, factor, zero, seed_for(total, seed, next(indices))
+            )
+        sums.append(total)
+    return trees.with_leaves(buffer, sums, keep_none=True)
 
 
 def seed_for(total: jax.Array, seed: chex.Numeric | None, index: int) -> jax.Array | None:

@@ -1,8 +1,7 @@
-"""When a window closes, and how one replica closes it without copying anything.
+"""Closing a window without copying anything.
 
 All the work is inside one `run_if`, so a micro-step that does not close makes a GPU's host wait
-only once. There are two ways out for the result. The transform has to return updates, which leave
-the loop in the buffer's place. The Engine owns the parameters, and changes them inside the loop.
+only once. The updates leave that loop in the buffer's place, and are then handed out of it.
 """
 
 import functools
@@ -25,63 +24,32 @@ from jaxaccum.parallel import mesh
 Condition = bool | jax.Array
 
 
-def is_due(settings: Settings, state: AccumulationState, flush: chex.Numeric) -> Condition:
-    """Whether the window closes with the micro-batch that it has just taken."""
-    if flush is True or not settings.keeps_buffer:
-        return True  # Known now, so the compiled step needs no loop for it.
-    return (state.micro_step >= state.window_steps) | jnp.asarray(flush, bool)
-
-
-def close_onto_params(
-    settings: Settings, state: AccumulationState, request: Request
-) -> tuple[PyTree, AccumulationState]:
-    """Closes a window that is due. Returns the updated parameters and the next state."""
-    buffer, verdict = judge(settings, state.buffer, state.sums, state, request.dtypes)
-
-    def apply(carry: tuple[PyTree, AccumulationState]) -> tuple[PyTree, AccumulationState]:
-        params, state = carry
-        updates, state = optimize(settings, state, verdict, request._replace(params=params))
-        return optax.apply_updates(params, updates), state
-
-    start = request.params, state._replace(buffer=buffer)
-    params, state = control.run_if(verdict.applies, apply, start)
-    # Plain zeros would not have to wait until the buffer has been read, and would need a second.
-    closing = state.micro_step > 0
-    buffer = _cleared_if(closing, state.buffer, control.hidden_zero())
-    return params, _emptied_if(closing, record(settings, state, verdict))._replace(buffer=buffer)
-
-
-class _Carry(NamedTuple):
+class Closed(NamedTuple):
     # This comes first because a CPU schedules the readers of a loop's results in their order. If it
     # cleared the buffer before it had read the updates there, it would need a second buffer.
     applied: jax.Array
-    state: AccumulationState
+    state: AccumulationState  # If `applied`, its buffer holds the updates.
 
 
-def close_into_updates(
-    settings: Settings, state: AccumulationState, closing: Condition, request: Request
-) -> tuple[PyTree, AccumulationState]:
-    """Returns the updates and the next state. Where `closing` is false: zeros and `state`."""
+def optimize_if(
+    due: Condition, settings: Settings, state: AccumulationState, request: Request
+) -> Closed:
+    """If the window is due, judges it, and runs the optimizer unless it is skipped."""
     # Under check_vma, the updates cannot take the place of a buffer that differs between replicas.
     checked_axes = settings.layout.checked_axes()
 
     def shared_zeros(x: jax.Array) -> jax.Array:
         return compat.vary(jnp.zeros(x.shape, x.dtype), compat.varying_axes(x) - checked_axes)
 
-    def close(carry: _Carry) -> _Carry:
+    def close(carry: Closed) -> Closed:
         own = state.buffer if checked_axes else carry.state.buffer
-        buffer, verdict = judge(settings, own, carry.state.sums, carry.state, request.dtypes)
+        buffer, verdict = judge(settings, carry.state._replace(buffer=own), request.dtypes)
         closed = _with_updates(settings, carry.state._replace(buffer=buffer), verdict, request)
-        return _Carry(verdict.applies, record(settings, closed, verdict))
+        return Closed(verdict.applies, record(settings, closed, verdict))
 
     room = jax.tree.map(shared_zeros, state.buffer) if checked_axes else state.buffer
-    start = _Carry(jnp.zeros_like(state.updated), state._replace(buffer=room))
-    applied, closed = control.run_if(closing, close, start)
-
-    updates, buffer = _handed_out(closed.buffer, applied, closing, request)
-    if checked_axes:
-        buffer = _cleared_if(closing, state.buffer, control.hidden_zero())
-    return updates, _emptied_if(closing, closed)._replace(buffer=buffer)
+    start = Closed(jnp.zeros_like(state.updated), state._replace(buffer=room))
+    return control.run_if(due, close, start)
 
 
 def _with_updates(
@@ -102,47 +70,41 @@ def _with_updates(
     has_value = verdict.sums.value_weight != 0
     try:
         state = control.run_if(verdict.applies & ~has_value, functools.partial(apply, False), state)
-    except TypeError as error:
-        if "value" not in str(error):
-            raise
-        has_value = jnp.ones_like(has_value)  # This optimizer cannot be called without a value.
+    except TypeError:  # It needs a value. Any other cause raises again below.
+        has_value = jnp.ones_like(has_value)
     return control.run_if(verdict.applies & has_value, functools.partial(apply, True), state)
 
 
-def _cleared_if(closing: Condition, tree: PyTree, zero: chex.Numeric = 0) -> PyTree:
-    return jax.tree.map(lambda x: jnp.where(closing, jnp.asarray(zero, x.dtype), x), tree)
+def cleared_if(due: Condition, tree: PyTree, zero: chex.Numeric = 0) -> PyTree:
+    return jax.tree.map(lambda x: jnp.where(due, jnp.asarray(zero, x.dtype), x), tree)
 
 
-def _emptied_if(closing: Condition, state: AccumulationState) -> AccumulationState:
-    """Starts the next window's counts."""
-    micro_step, sums = _cleared_if(closing, (state.micro_step, state.sums))
-    return state._replace(micro_step=micro_step, sums=sums)
-
-
-def _handed_out(
-    held: PyTree, applied: jax.Array, closing: Condition, request: Request
-) -> tuple[PyTree, PyTree]:
-    """The updates and the next buffer, from what the closing loop left in the buffer's place."""
-    zero = control.hidden_zero()
-    params = jax.tree.map(lambda _: None, held) if request.params is None else request.params
-
-    def both(x: PyTree, dtype: np.dtype | None, param: PyTree) -> tuple[PyTree, PyTree]:
+def hand_out(
+    due: Condition, settings: Settings, closed: Closed, buffer: PyTree, request: Request
+) -> tuple[optax.Updates, PyTree]:
+    """The updates, and the next buffer. `buffer` is the one from before `optimize_if`."""
+    zero, held = control.hidden_zero(), closed.state.buffer
+    params = held if request.params is None else request.params
+    pairs = []
+    for x, dtype, param in trees.side_by_side(held, request.dtypes, params):
         if dtype is None:  # An integer's place holds zeros throughout.
-            return x, x
+            pairs.append((x, x))
+            continue
         is_one_array = mesh.is_on_one_device(x) and not compat.varying_axes(x)
-        waits = dtype.itemsize == 2 and x.size > 0 and is_one_array
-        return _hand_out(x, applied, closing, zero, param if waits else None, dtype=dtype)
-
-    pairs = trees.map_with_none(both, held, request.dtypes, params)
-    buffer, updates = (trees.map_with_none(lambda _, x, i=i: x[i], held, pairs) for i in (0, 1))
-    return updates, buffer
+        waits = request.params is not None and dtype.itemsize == 2 and x.size and is_one_array
+        param = param if waits else None
+        pairs.append(_hand_out_leaf(x, closed.applied, due, zero, param, dtype=dtype))
+    cleared, updates = (
+        trees.with_leaves(held, (x[i] for x in pairs), keep_none=True) for i in (0, 1)
+    )
+    return updates, cleared_if(due, buffer, zero) if settings.layout.checked_axes() else cleared
 
 
 @functools.partial(mark.HANDOUT.on, static_argnames="dtype")
-def _hand_out(
+def _hand_out_leaf(
     held: jax.Array,
     applied: jax.Array,
-    closing: jax.Array,
+    due: jax.Array,
     zero: jax.Array,
     param: jax.Array | None,
     *,
@@ -155,14 +117,11 @@ def _hand_out(
     element of `param + update`, which XLA recognises as the sum that the caller computes.
     """
     update = jnp.where(applied, held, zero.astype(held.dtype)).astype(dtype)
-
-    def once_applied() -> jax.Array:
-        return jnp.where(zero > 0, (param + update)[(0,) * update.ndim], zero)
-
-    late = (
-        zero
-        if param is None
-        else jax.lax.platform_dependent(tpu=once_applied, default=lambda: zero)
-    )
+    if param is not None:
+        zero = jax.lax.platform_dependent(
+            zero,
+            tpu=lambda zero: jnp.where(zero > 0, (param + update)[(0,) * update.ndim], zero),
+            default=lambda zero: zero,
+        )
     # A CPU computes the last result first, and must read `held` before it clears it.
-    return _cleared_if(closing, held, late), update
+    return cleared_if(due, held, zero), update

@@ -1,48 +1,53 @@
-"""Adding one micro-batch to one replica's open window. Replicas exchange nothing here.
+"""What goes with adding one micro-batch: its weight, its loss, and the policy for NaN."""
 
-A gradient that exists whole goes through `add_gradient`. A backward pass that adds straight into
-the buffer asks for its `gradient_factor` first, and calls `count_microbatch` afterwards.
-"""
+from typing import NamedTuple
 
 import chex
 import jax
 import jax.numpy as jnp
+import optax
 
 from jaxaccum.base import arguments, compat, trees
-from jaxaccum.base.totals import Mean, Weight, as_weight, keeping_weight
-from jaxaccum.base.trees import PyTree
+from jaxaccum.base.totals import Weight, as_weight, weighted
 from jaxaccum.core import rounding
-from jaxaccum.core.buffer import accumulate_buffer, global_norm
+from jaxaccum.core.buffer import global_norm
 from jaxaccum.core.settings import Settings
-from jaxaccum.core.state import AccumulationState, WindowSums
+from jaxaccum.core.state import AccumulationState
 
 SKIP_SCOPE = "jaxaccum.skip_microbatch"  # By which `fuse` can tell who reads a gradient.
 
 
-def add_gradient(
-    settings: Settings,
-    state: AccumulationState,
-    grads: PyTree,
-    weight: Weight,
-    value: chex.Numeric | None,
-) -> AccumulationState:
-    _check_unreduced(settings, grads)
-    weight = as_weight(weight, state.sums.weight_sum.dtype)
-    dropped = None
-    if settings.nonfinite == "skip_microbatch":
-        with jax.named_scope(SKIP_SCOPE):
-            dropped = (weight != 0) & ~(global_norm(grads).is_finite & jnp.isfinite(weight))
-        weight = jnp.where(dropped, 0, weight)
-    factor, seed = gradient_factor(settings, state, weight), rounding_seed(settings, state)
-    buffer = accumulate_buffer(state.buffer, grads, factor, seed=seed)
-    state = count_microbatch(settings, state._replace(buffer=buffer), weight, value)
-    return state if dropped is None else _count_drop(settings, state, dropped)
+class MicroBatch(NamedTuple):
+    """The mean gradient and the mean loss of so many tokens or rows."""
+
+    grads: optax.Updates
+    value: chex.Numeric | None
+    weight: Weight
+    # A `Mean` may have a total and no count. The total then stands in for the mean.
+    may_be_total: bool = False
+    is_dropped: jax.Array | None = None
+
+    @property
+    def multiplier(self) -> Weight:
+        """What turns the means into totals."""
+        if not self.may_be_total:
+            return self.weight
+        stands_in = self.weight == 0
+        if self.is_dropped is not None:
+            stands_in &= ~self.is_dropped
+        return jnp.where(stands_in, 1, self.weight)
 
 
-def gradient_factor(settings: Settings, state: AccumulationState, weight: Weight) -> jax.Array:
-    """What the next micro-batch's gradient is multiplied by on its way into the buffer."""
-    dtype = state.sums.weight_sum.dtype
-    return as_weight(weight, dtype) / _window_steps(settings, state).astype(dtype)
+def screened(settings: Settings, state: AccumulationState, batch: MicroBatch) -> MicroBatch:
+    """The batch with a checked weight, which is 0 if `"skip_microbatch"` drops it."""
+    _check_unreduced(settings, batch.grads)
+    batch = batch._replace(weight=as_weight(batch.weight, state.sums.weight_sum.dtype))
+    if settings.nonfinite != "skip_microbatch":
+        return batch
+    with jax.named_scope(SKIP_SCOPE):
+        is_finite = global_norm(batch.grads).is_finite & jnp.isfinite(batch.weight)
+    is_dropped = ~is_finite & (batch.multiplier != 0)
+    return batch._replace(weight=jnp.where(is_dropped, 0, batch.weight), is_dropped=is_dropped)
 
 
 def rounding_seed(settings: Settings, state: AccumulationState) -> jax.Array | None:
@@ -53,30 +58,28 @@ def rounding_seed(settings: Settings, state: AccumulationState) -> jax.Array | N
     return rounding.mixed(0, *counters, settings.layout.index())
 
 
-def count_microbatch(
-    settings: Settings, state: AccumulationState, weight: Weight, value: chex.Numeric | None
+def with_figures_of(
+    batch: MicroBatch, settings: Settings, state: AccumulationState
 ) -> AccumulationState:
-    """Moves the counter and the sums for a micro-batch whose gradient is in the buffer."""
-    sums = state.sums
-    dtype = sums.weight_sum.dtype
-    weight = as_weight(weight, dtype)
-    values = Mean(sums.value_sum, sums.value_weight)
-    if value is not None:
-        arguments.real_scalar("value", value, " Pass the micro-batch's mean loss.")
-        values = jax.tree.map(jnp.add, values, keeping_weight(jnp.asarray(value, dtype), weight))
+    """Adds the batch's weight and loss to the window's, and starts the report of this call."""
+    dtype = state.sums.weight_sum.dtype
+    weight = jnp.asarray(batch.weight, dtype)
+    sums = state.sums._replace(weight_sum=state.sums.weight_sum + weight)
+    if batch.value is not None:
+        arguments.real_scalar("value", batch.value, " Pass the micro-batch's mean loss.")
+        total = weighted(jnp.asarray(batch.value, dtype), batch.multiplier)
+        sums = sums._replace(
+            value_sum=sums.value_sum + total, value_weight=sums.value_weight + weight
+        )
+    state = without_outcome(state._replace(sums=sums))
+    return state if batch.is_dropped is None else _count_drop(settings, state, batch.is_dropped)
+
+
+def without_outcome(state: AccumulationState) -> AccumulationState:
+    """Forgets whether the last call updated or skipped."""
     return state._replace(
-        micro_step=state.micro_step + 1,
-        window_steps=_window_steps(settings, state),
-        sums=WindowSums(sums.weight_sum + weight, values.total, values.count, sums.dropped),
-        updated=jnp.zeros_like(state.updated),
-        skipped=jnp.zeros_like(state.skipped),
+        updated=jnp.zeros_like(state.updated), skipped=jnp.zeros_like(state.skipped)
     )
-
-
-def _window_steps(settings: Settings, state: AccumulationState) -> jax.Array:
-    """The length of the window that the next micro-batch joins. It is fixed when that opens."""
-    opening = state.micro_step == 0
-    return jnp.where(opening, settings.window_length(state.updates), state.window_steps)
 
 
 def _count_drop(
@@ -90,7 +93,7 @@ def _count_drop(
     return state._replace(skipped=dropped, skipped_microbatches=state.skipped_microbatches + count)
 
 
-def _check_unreduced(settings: Settings, grads: PyTree) -> None:
+def _check_unreduced(settings: Settings, grads: optax.Updates) -> None:
     axes, name = settings.layout.checked_axes(), settings.axis_name
     for path, grad in trees.named_leaves(grads, "grads").items() if axes else ():
         if trees.is_inexact(grad) and not axes <= compat.varying_axes(grad):

@@ -3,15 +3,18 @@
 from collections.abc import Sequence
 
 import jax
+import jax.numpy as jnp
 import optax
 from jax.typing import DTypeLike
 
-from jaxaccum.base import arguments
+from jaxaccum.base import arguments, trees
 from jaxaccum.base.trees import PyTree
-from jaxaccum.core import settings
+from jaxaccum.core import cell, microstep, settings
+from jaxaccum.core.applying import Request, working_dtypes
+from jaxaccum.core.buffer import clear_buffer
 from jaxaccum.core.loss_scale import DynamicLossScale
 from jaxaccum.core.state import AccumulationState
-from jaxaccum.core.update import Update
+from jaxaccum.core.update import Update, check_state
 from jaxaccum.parallel.layouts import AxisName, layout_of
 
 
@@ -118,4 +121,18 @@ def flush(
         >>> float(updates)
         -3.0
     """
-    return settings_of(tx).flush(state, params, extra)
+    update = settings_of(tx)
+    check_state(update, state, params)
+    state = microstep.without_outcome(state)
+    if not update.keeps_buffer:  # Then no window is ever open.
+        return jax.tree.map(_no_update, params), state
+    is_open = state.micro_step > 0
+    # This changes no value, but a CPU copies a buffer that goes straight into the loop.
+    buffer = trees.map_inexact(lambda x: jnp.where(is_open, x, 0), state.buffer)
+    dtypes = working_dtypes(buffer, buffer if params is None else params)
+    request = Request(params, dtypes, extra, passes_value=None, knows_gradients=False)
+    return cell.apply_and_clear(update, state._replace(buffer=buffer), is_open, request)
+
+
+def _no_update(param: object) -> jax.Array | None:
+    return clear_buffer(param) if trees.is_array(param) or trees.is_inexact(param) else None

@@ -1,21 +1,21 @@
-"""From what a data loader yields to what the model and the criterion take."""
+"""From what a data loader yields to arrays on the devices."""
 
 import functools
-import warnings
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NewType
 
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jaxaccum.base import arguments, trees
-from jaxaccum.base.trees import PyTree
+from jaxaccum.base import trees
 from jaxaccum.parallel.mesh import mesh_of
 
+Batch = NewType("Batch", object)  # What a loader gave, once `as_arrays` has made it fit for `jit`.
 
-def as_arrays(batch: PyTree) -> PyTree:
+
+def as_arrays(batch: object) -> Batch:
     """A batch as `jit` takes it. Its NumPy arrays are copies, since a loader may refill its own.
 
     PyTorch tensors and the lists of numbers in a mapping become arrays. A Hugging Face
@@ -28,7 +28,7 @@ def as_arrays(batch: PyTree) -> PyTree:
             structure, [x.copy() if type(x) is np.ndarray else x for x in leaves]
         )
 
-    def convert(path: trees.Path, node: PyTree) -> PyTree:
+    def convert(path: trees.Path, node: object) -> object:
         if isinstance(node, Mapping):
             return as_arrays(dict(node))
         if _is_list_of_numbers(path, node) and not _is_rectangular(node):
@@ -46,11 +46,11 @@ def as_arrays(batch: PyTree) -> PyTree:
     )
 
 
-def _is_plain_array(x: PyTree) -> bool:
+def _is_plain_array(x: object) -> bool:
     return x.dtype.kind in "biuf" if type(x) is np.ndarray else isinstance(x, jax.Array)
 
 
-def _is_list_of_numbers(path: trees.Path, node: PyTree) -> bool:
+def _is_list_of_numbers(path: trees.Path, node: object) -> bool:
     """Outside a mapping, a list is a pair or is spread into a call."""
     if type(node) is not list or not path or not isinstance(path[-1], jax.tree_util.DictKey):
         return False
@@ -59,7 +59,7 @@ def _is_list_of_numbers(path: trees.Path, node: PyTree) -> bool:
     return isinstance(node, int | float | np.number | np.bool_)
 
 
-def _is_rectangular(rows: list[PyTree]) -> bool:
+def _is_rectangular(rows: Any) -> bool:
     try:
         np.shape(rows)
     except ValueError:
@@ -67,13 +67,13 @@ def _is_rectangular(rows: list[PyTree]) -> bool:
     return True
 
 
-def spread_rows(batch: PyTree, mesh: Mesh | None, axis: str) -> PyTree:
+def spread_rows(batch: Batch, mesh: Mesh | None, axis: str) -> Batch:
     """Shards the rows over the replicas, where they divide. Each process gives its own rows."""
     if mesh is None:
         return batch
     sharding, local = NamedSharding(mesh, PartitionSpec(axis)), _local_replicas(mesh, axis)
 
-    def spread(x: PyTree) -> PyTree:
+    def spread(x: np.ndarray | jax.ShapeDtypeStruct) -> object:
         if not _is_local_rows(x) or len(x) % local:
             return x
         if isinstance(x, jax.ShapeDtypeStruct):
@@ -84,7 +84,7 @@ def spread_rows(batch: PyTree, mesh: Mesh | None, axis: str) -> PyTree:
     return jax.tree.map(spread, batch)
 
 
-def pooled_rows(batch: PyTree, mesh: Mesh | None, axis: str) -> PyTree:
+def pooled_rows(batch: Batch, mesh: Mesh | None, axis: str) -> Batch:
     """As `spread_rows`, but rows that do not divide go from every process to all the others."""
     arrays, rebuild = trees.pick(batch, _is_local_rows)
     if mesh is None or not arrays or _local_replicas(mesh, axis) == mesh.shape[axis]:
@@ -101,7 +101,7 @@ def pooled_rows(batch: PyTree, mesh: Mesh | None, axis: str) -> PyTree:
     return rebuild([pooled(np.asarray(x), of_each) for x, of_each in zip(arrays, lengths.T)])
 
 
-def _is_local_rows(x: PyTree) -> bool:
+def _is_local_rows(x: Any) -> bool:
     return not trees.is_traced(x) and mesh_of(x) is None and np.ndim(x) > 0
 
 
@@ -111,43 +111,3 @@ def _local_replicas(mesh: Mesh, axis: str) -> int:
     replicas = np.moveaxis(mesh.devices, mesh.axis_names.index(axis), 0)
     here = jax.process_index()
     return sum(any(d.process_index == here for d in np.ravel(devices)) for devices in replicas)
-
-
-def as_tuple(value: PyTree) -> tuple[PyTree, ...]:
-    """What is spread into a call: tuples, unless named, and the lists PyTorch makes of them."""
-    if type(value) in (tuple, list):
-        return tuple(value)
-    return () if value is None else (value,)
-
-
-class Pair(NamedTuple):
-    inputs: PyTree
-    labels: PyTree
-
-
-def as_pair(batch: PyTree) -> Pair:
-    if not isinstance(batch, tuple | list) or len(batch) != 2:
-        length = f" of length {len(batch)}" if isinstance(batch, tuple | list) else ""
-        found = arguments.describe(batch) if trees.is_array(batch) else f"a {type(batch).__name__}"
-        raise TypeError(
-            f"A batch must be a pair (inputs, labels), got {found}{length}. For any other form, "
-            "give the Engine a batch_fn that returns such a pair."
-        )
-    return Pair(*batch)
-
-
-def default_weight(pair: Pair) -> int:
-    """The number of rows: that of the inputs if they agree on one, or else that of the labels."""
-    of_inputs, of_labels = ([len(x) for x in jax.tree.leaves(part) if np.ndim(x)] for part in pair)
-    for lengths in of_inputs, of_labels:
-        if len(set(lengths)) == 1:
-            return lengths[0]
-    if not of_inputs:
-        raise ValueError("The batch has no array with rows to count. Give the Engine a weight_fn.")
-    warnings.warn(
-        "Neither the inputs nor the labels agree on a number of rows, so the length of the first "
-        "input weighs each batch. Give the Engine a weight_fn that counts what the loss is the "
-        "mean of.",
-        stacklevel=2,
-    )
-    return of_inputs[0]

@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Self
 
 from jaxaccum.base import arguments
-from jaxaccum.base.trees import PyTree
 from jaxaccum.core.settings import Settings, StepsSchedule
 from jaxaccum.data import windows
+from jaxaccum.data.remainder import REMAINDERS, count_updates
 
-Loader = Iterable[PyTree] | Callable[[int], Iterable[PyTree]]
+Loader = Iterable[object] | Callable[[int], Iterable[object]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Epochs:
                     f"but the run has steps={steps} and remainder={remainder!r}. Pass the loader."
                 )
             remainder, loader = loader.remainder, loader.loader
-        remainder = arguments.one_of("remainder", remainder or "flush", windows.REMAINDERS)
+        remainder = arguments.one_of("remainder", remainder or "flush", REMAINDERS)
         if callable(steps) and remainder == "drop":
             raise ValueError("remainder='drop' needs an integer steps, not a schedule.")
         return cls(loader, steps, remainder)
@@ -42,7 +42,7 @@ class Epochs:
             not self.per_epoch and not callable(self.steps) and bool(windows.length_of(self.loader))
         )
 
-    def loader_of(self, epoch: int) -> Iterable[PyTree]:
+    def loader_of(self, epoch: int) -> Iterable[object]:
         loader = self.loader(epoch) if self.per_epoch else self.loader
         windows.check_iterable(loader)
         return loader
@@ -52,20 +52,9 @@ class Epochs:
         length = None if self.per_epoch else self._length(0)
         if length is not None and not callable(self.steps):
             return windows.windows(range(length), self.steps, self.remainder).total_updates(epochs)
-        updates, waiting = 0, 0
-        for epoch in range(epochs):
-            waiting += self._length(epoch) if length is None else length
-            if callable(self.steps):
-                while waiting >= (steps := int(tx.window_length(updates))):
-                    updates, waiting = updates + 1, waiting - steps
-            else:
-                full, waiting = divmod(waiting, self.steps)
-                updates += full
-            if self.remainder == "flush" and waiting:
-                updates += 1
-            if self.remainder != "carry":
-                waiting = 0
-        return updates
+        lengths = map(self._length, range(epochs)) if length is None else [length] * epochs
+        steps = (lambda done: int(tx.window_length(done))) if callable(self.steps) else self.steps
+        return count_updates(lengths, steps, self.remainder)
 
     def _length(self, epoch: int) -> int:
         loader = self.loader_of(epoch)

@@ -4,37 +4,37 @@ import base64
 import copy
 import sys
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 import numpy as np
 
 from jaxaccum.base.arguments import is_from
-from jaxaccum.base.trees import PyTree
 from jaxaccum.checkpoints.format import Json
 
 
 class Reading:
     """One pass over a loader, from its start or from a state that `state` gave."""
 
-    def __init__(self, loader: Iterable[PyTree], state: PyTree = None) -> None:
-        self.loader: PyTree = loader
+    def __init__(self, loader: Iterable[object], state: object = None) -> None:
+        self.loader: Any = loader  # Each library has its own methods for a state.
         if state is not None and hasattr(loader, "load_state_dict"):
             loader.load_state_dict(state)
-        self.iterator: PyTree = iter(loader)
+        self.iterator: Any = iter(loader)
         if state is not None and not hasattr(loader, "load_state_dict"):
             self.iterator.set_state(state)  # type: ignore[attr-defined]
         self.was_restored = state is not None
 
-    def __iter__(self) -> Iterator[PyTree]:
+    def __iter__(self) -> Iterator[object]:
         return self
 
-    def __next__(self) -> PyTree:
+    def __next__(self) -> object:
         try:
             return next(self.iterator)
         finally:
             if self.was_restored:
                 self._forget_the_restored_start()
 
-    def state(self) -> PyTree:
+    def state(self) -> object:
         """The loader's own state, or None if it has none."""
         if hasattr(self.loader, "state_dict") and hasattr(self.loader, "load_state_dict"):
             return copy.deepcopy(self.loader.state_dict())
@@ -49,18 +49,18 @@ class Reading:
             dataset.load_state_dict({})
 
 
-def start_of(loader: Iterable[PyTree]) -> PyTree:
+def start_of(loader: Iterable[object]) -> object:
     """The state that takes a loader back to where it now begins, if it needs one and has one."""
     # Such a dataset starts again by itself, and its state is that of its last pass.
     return None if _hugging_face_datasets(loader) else Reading(loader).state()
 
 
-def _hugging_face_datasets(loader: PyTree) -> list[PyTree]:
+def _hugging_face_datasets(loader: object) -> list[Any]:
     sources = loader, getattr(loader, "dataset", None)
     return [x for x in sources if is_from(x, "datasets", "IterableDataset")]
 
 
-def as_json(state: PyTree) -> Json:
+def as_json(state: Any) -> Json:
     """Raises TypeError for anything but plain data. A pickle could run code when it is read."""
     if state is None or type(state) in (bool, int, float, str):
         return state
@@ -81,7 +81,7 @@ def as_json(state: PyTree) -> Json:
     raise TypeError(f"A loader's state holds a {type(state).__name__}.")
 
 
-def from_json(stored: Json) -> PyTree:
+def from_json(stored: Json) -> Any:
     match stored:
         case list():
             return [from_json(x) for x in stored]

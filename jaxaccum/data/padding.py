@@ -1,18 +1,15 @@
 """Padding batches to a few shapes, since each new shape is compiled anew."""
 
 import dataclasses
-import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import jax
 import numpy as np
 
-from jaxaccum.base import arguments, trees
-from jaxaccum.base.trees import PyTree
+from jaxaccum.base import arguments, paths, trees
 from jaxaccum.data.batch import as_arrays
-from jaxaccum.data.position import rows_in
-
-_SHAPES_WITHOUT_WARNING = 3
+from jaxaccum.parallel.batches import count_rows
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,19 +52,18 @@ class Padding:
         elif not self.lengths:
             raise ValueError("Padding needs lengths, rows or both.")
 
-    def __call__(self, batch: PyTree) -> PyTree:
+    def __call__(self, batch: object) -> Any:
         batch = as_arrays(batch)
-        paths = [trees.path_name(path) for path, _ in jax.tree.leaves_with_path(batch)]
-        if missing := [name for name in self.fill if name not in paths]:
-            raise ValueError(f"fill names {missing[0]!r}, but the batch has only {paths}.")
-        rows = rows_in(batch)
+        named = paths.with_names(batch)
+        names = [name for name, _ in named]
+        if missing := [name for name in self.fill if name not in names]:
+            raise ValueError(f"fill names {missing[0]!r}, but the batch has only {names}.")
+        rows = count_rows(batch)
         if self.rows is not None and rows > self.rows:
             raise ValueError(f"The batch has {rows} rows, which is more than rows={self.rows}.")
-        return jax.tree.map_with_path(
-            lambda path, x: self._padded(trees.path_name(path), x, rows), batch
-        )
+        return trees.with_leaves(batch, [self._padded(*pair, rows) for pair in named])
 
-    def _padded(self, name: str, x: PyTree, rows: int) -> PyTree:
+    def _padded(self, name: str, x: Any, rows: int) -> object:
         shape = list(np.shape(x))
         if self.rows is not None and shape[:1] == [rows]:
             shape[0] = self.rows
@@ -87,47 +83,3 @@ class Padding:
             padded[:] = x[0]
         padded[tuple(map(slice, x.shape))] = x
         return padded
-
-
-class Shapes:
-    """An Engine's padding with its check, or else its warning about many shapes."""
-
-    def __init__(self, padding: Padding | None, weight_fn: Callable[..., PyTree] | None) -> None:
-        if padding is not None and not isinstance(padding, Padding):
-            raise TypeError(f"padding must be a Padding, got {arguments.describe(padding)}.")
-        if padding is not None and weight_fn is None:
-            raise ValueError("padding needs a weight_fn, which must count what is filled in as 0.")
-        self.padding, self.weight_fn = padding, weight_fn
-        self.checked_axes: set[int] = set()
-        self.seen: dict[object, set[str]] = {}
-        self.has_warned = False
-
-    def padded(self, batch: PyTree) -> PyTree:
-        if self.padding is None or self.weight_fn is None:
-            return batch
-        padded = self.padding(batch)
-        pairs = list(zip(jax.tree.leaves(batch), jax.tree.leaves(padded)))
-        grown = {i for x, y in pairs for i in range(np.ndim(x)) if x.shape[i] != y.shape[i]}
-        is_abstract = any(isinstance(x, jax.ShapeDtypeStruct) for x, _ in pairs)
-        if grown - self.checked_axes and not is_abstract:
-            before, after = (float(self.weight_fn(x)) for x in (batch, padded))
-            if not np.isclose(before, after, rtol=1e-6):
-                raise ValueError(
-                    f"Padding changed a batch's weight from {before:g} to {after:g}, so it would "
-                    "change the update. Fill with values that weight_fn and the loss ignore."
-                )
-            self.checked_axes |= grown
-        return padded
-
-    def note(self, batch: PyTree, *, is_backward: bool) -> None:
-        """Called while a program is traced, which happens once for each shape."""
-        shapes = self.seen.setdefault((is_backward, jax.tree.structure(batch)), set())
-        shapes.add(str(jax.tree.map(np.shape, batch)))
-        if len(shapes) > _SHAPES_WITHOUT_WARNING and self.padding is None and not self.has_warned:
-            self.has_warned = True
-            warnings.warn(
-                f"The batches have come in {len(shapes)} shapes, and the step is compiled for "
-                "each, which is slow. Pad them to a few lengths and a full last batch, for example "
-                "with Engine(..., padding=jaxaccum.Padding(fill, lengths=[128, 256], rows=8)).",
-                stacklevel=2,
-            )

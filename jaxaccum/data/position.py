@@ -1,6 +1,5 @@
 """A place in an epoch's data, and the fingerprints that tell whether it is still the same data."""
 
-import collections
 import dataclasses
 import zlib
 from typing import NamedTuple
@@ -9,7 +8,8 @@ import jax
 import numpy as np
 
 from jaxaccum.base import trees
-from jaxaccum.base.trees import PyTree
+from jaxaccum.data.batch import Batch
+from jaxaccum.parallel.batches import count_rows
 
 _MARKED_ROWS = 8
 
@@ -32,7 +32,7 @@ class Anchor(NamedTuple):
 
     batches: int
     rows: int
-    state: PyTree
+    state: object
 
 
 @dataclasses.dataclass
@@ -45,26 +45,20 @@ class Position:
     anchor: Anchor | None = None
 
 
-def rows_in(batch: PyTree) -> int:
-    """The length that most arrays share. In a tie it is the last one's, as the labels come last."""
-    lengths = [len(x) for x in reversed(jax.tree.leaves(batch)) if np.ndim(x)]
-    return collections.Counter(lengths).most_common(1)[0][0] if lengths else 1
+def first_marks(batch: Batch) -> dict[int, Fingerprint]:
+    return {row: fingerprint(batch, row) for row in range(min(count_rows(batch), _MARKED_ROWS))}
 
 
-def first_marks(batch: PyTree) -> dict[int, Fingerprint]:
-    return {row: fingerprint(batch, row) for row in range(min(rows_in(batch), _MARKED_ROWS))}
-
-
-def last_marks(batch: PyTree, end: int) -> dict[int, Fingerprint]:
+def last_marks(batch: Batch, end: int) -> dict[int, Fingerprint]:
     """The marks of a batch that ends before row `end` of its epoch."""
-    rows = rows_in(batch)
+    rows = count_rows(batch)
     marked = range(max(rows - _MARKED_ROWS, 0), rows)
     return {end - rows + row: fingerprint(batch, row) for row in marked}
 
 
-def contradicts(marks: dict[int, Fingerprint], batch: PyTree, start: int) -> bool:
+def contradicts(marks: dict[int, Fingerprint], batch: Batch, start: int) -> bool:
     """Whether a batch that begins at row `start` differs from any mark within it."""
-    within = range(start, start + rows_in(batch))
+    within = range(start, start + count_rows(batch))
     return any(
         not mark.matches(fingerprint(batch, row - start))
         for row, mark in marks.items()
@@ -72,8 +66,8 @@ def contradicts(marks: dict[int, Fingerprint], batch: PyTree, start: int) -> boo
     )
 
 
-def fingerprint(batch: PyTree, row: int) -> Fingerprint:
-    rows = rows_in(batch)
+def fingerprint(batch: Batch, row: int) -> Fingerprint:
+    rows = count_rows(batch)
     # Keys and arrays that span processes cannot be read here.
     numeric = filter(trees.is_numeric, jax.tree.leaves(batch))
     readable = (x for x in numeric if getattr(x, "is_fully_addressable", True))

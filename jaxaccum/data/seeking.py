@@ -5,11 +5,11 @@ import warnings
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from jaxaccum.base.trees import PyTree
 from jaxaccum.data import loader_state
-from jaxaccum.data.batch import as_arrays
+from jaxaccum.data.batch import Batch, as_arrays
 from jaxaccum.data.loader_state import Reading
-from jaxaccum.data.position import Anchor, Position, contradicts, rows_in
+from jaxaccum.data.position import Anchor, Position, contradicts
+from jaxaccum.parallel.batches import count_rows
 
 
 class Found(NamedTuple):
@@ -18,10 +18,10 @@ class Found(NamedTuple):
     reading: Reading
     batches: int
     rows: int
-    read_ahead: tuple[PyTree, ...] = ()  # Comes before the reading's own batches.
+    read_ahead: tuple[Batch, ...] = ()  # Comes before the reading's own batches.
 
 
-def seek(loader: Iterable[PyTree], position: Position) -> Found:
+def seek(loader: Iterable[object], position: Position) -> Found:
     """Goes to `position`, and warns if the run will not go on exactly as it would have."""
     anchor, start = position.anchor, None
     if anchor is not None:
@@ -35,7 +35,7 @@ def seek(loader: Iterable[PyTree], position: Position) -> Found:
     return _by_rows(reading, position, position.rows, is_iterator=isinstance(loader, Iterator))
 
 
-def _from_anchor(loader: Iterable[PyTree], anchor: Anchor, position: Position) -> Found | None:
+def _from_anchor(loader: Iterable[object], anchor: Anchor, position: Position) -> Found | None:
     """The loader restores itself to the start of the last window, which is then read again.
 
     That shows whether its state still means the same: grain's, for one, counts batches of any size.
@@ -46,14 +46,14 @@ def _from_anchor(loader: Iterable[PyTree], anchor: Anchor, position: Position) -
         for batch in map(as_arrays, itertools.islice(reading, expected)):
             if contradicts(position.marks, batch, rows):
                 return None
-            rows += rows_in(batch)
+            rows += count_rows(batch)
     except Exception:  # Each library refuses another loader's state in its own way.
         return None
     return Found(reading, position.batches, rows) if rows == position.rows else None
 
 
 def _by_batches(reading: Reading, position: Position) -> Found:
-    lengths = [rows_in(as_arrays(x)) for x in itertools.islice(reading, position.batches)]
+    lengths = [count_rows(as_arrays(x)) for x in itertools.islice(reading, position.batches)]
     if len(lengths) < position.batches:
         raise _too_short(position, len(lengths))
     return Found(reading, len(lengths), sum(lengths))
@@ -61,7 +61,7 @@ def _by_batches(reading: Reading, position: Position) -> Found:
 
 def _by_rows(reading: Reading, position: Position, wanted: int, *, is_iterator: bool) -> Found:
     batches, rows, differs = 0, 0, False
-    read_ahead: tuple[PyTree, ...] = ()
+    read_ahead: tuple[Batch, ...] = ()
     while rows < wanted:
         if (batch := as_arrays(next(reading, None))) is None:
             raise _too_short(position, batches)
@@ -72,7 +72,7 @@ def _by_rows(reading: Reading, position: Position, wanted: int, *, is_iterator: 
                 "before, or holds other data, so it goes on from where it stands"
             )
             return Found(reading, position.batches, wanted, (batch,))
-        if rows + rows_in(batch) > wanted:
+        if rows + count_rows(batch) > wanted:
             _warn_not_exact(
                 f"no batch begins at row {wanted} of epoch {position.epoch}, where the run "
                 f"stopped. So {wanted - rows} rows, {rows} to {wanted - 1}, are repeated, and "
@@ -80,7 +80,7 @@ def _by_rows(reading: Reading, position: Position, wanted: int, *, is_iterator: 
             )
             read_ahead = (batch,)
             break
-        batches, rows = batches + 1, rows + rows_in(batch)
+        batches, rows = batches + 1, rows + count_rows(batch)
     if differs:
         warn_of_other_data()
     return Found(reading, batches, rows, read_ahead)

@@ -1,24 +1,20 @@
-"""Data windows: what happens to the batches at the end of an epoch."""
+"""`windows`, which cuts a loader into windows for a loop of the user's own."""
 
 import collections
 import copy
-import itertools
-import math
 from collections.abc import Iterable, Iterator
+from typing import Any, Generic
 
 import jax
 import numpy as np
 import optax
 
 from jaxaccum.base import arguments
-from jaxaccum.base.trees import PyTree
 from jaxaccum.core.transform import GradientAccumulation
-
-REMAINDERS = ("flush", "drop", "carry")
-_END = object()
+from jaxaccum.data.remainder import REMAINDERS, Epoch, Item, count_updates
 
 
-class Windows:
+class Windows(Generic[Item]):
     """The result of `windows`. Each iteration over it is one epoch of `(batch, flush)`.
 
     `len`, `updates_per_epoch` and `total_updates` need a loader that has a length.
@@ -29,7 +25,7 @@ class Windows:
         (10, 2.5, 5)
     """
 
-    def __init__(self, loader: Iterable[PyTree], steps: int, *, remainder: str = "flush") -> None:
+    def __init__(self, loader: Iterable[Item], steps: int, *, remainder: str = "flush") -> None:
         check_iterable(loader)
         self.loader = loader
         self.steps = arguments.positive_int("steps", steps)
@@ -37,13 +33,15 @@ class Windows:
         if remainder == "drop" and (length := length_of(loader)) is not None:
             _check_fills_a_window(length, self.steps)
 
-    def __iter__(self) -> Iterator[tuple[PyTree, bool]]:
-        batches = nonempty(self.loader, "loader")
-        if self.remainder == "drop":
-            return self._full_windows(map(snapshot, batches))
-        if self.remainder == "flush" and self.steps > 1:
-            return mark_last(map(snapshot, batches))
-        return ((batch, False) for batch in batches)
+    def __iter__(self) -> Iterator[tuple[Item, bool]]:
+        is_held = self.steps > 1 and self.remainder != "carry"
+        batches = map(snapshot, self.loader) if is_held else iter(self.loader)
+        epoch, taken = Epoch(batches, self.remainder), 0
+        while epoch.has_next(opens=None if taken % self.steps else self.steps):
+            taken += 1
+            yield epoch.ahead.popleft(), is_held and epoch.flushes()
+        if not taken:
+            refuse_short_epoch(self.loader, len(epoch.ahead), self.steps)
 
     def __len__(self) -> int:
         """The number of micro-batches in an epoch."""
@@ -61,16 +59,8 @@ class Windows:
         """The number of windows that close in so many epochs, for sizing a schedule."""
         epochs = arguments.positive_int("epochs", epochs)
         if self.remainder == "carry":
-            return epochs * len(self) // self.steps
-        return epochs * math.ceil(len(self) / self.steps)
-
-    def _full_windows(self, batches: Iterator[PyTree]) -> Iterator[tuple[PyTree, bool]]:
-        window = collections.deque(itertools.islice(batches, self.steps))
-        _check_fills_a_window(len(window), self.steps)
-        while len(window) == self.steps:
-            while window:
-                yield window.popleft(), False
-            window.extend(itertools.islice(batches, self.steps))
+            return count_updates([epochs * len(self)], self.steps, self.remainder)
+        return epochs * count_updates([len(self)], self.steps, self.remainder)
 
 
 def _check_fills_a_window(length: int, steps: object) -> None:
@@ -81,19 +71,19 @@ def _check_fills_a_window(length: int, steps: object) -> None:
         )
 
 
-def check_iterable(loader: object) -> None:
+def check_iterable(loader: object, name: str = "loader") -> None:
     if not hasattr(loader, "__iter__") and not hasattr(loader, "__getitem__"):
-        raise TypeError(f"loader must be iterable, got {arguments.describe(loader)}.")
+        raise TypeError(f"{name} must be iterable, got {arguments.describe(loader)}.")
 
 
-def refuse_short_epoch(loader: Iterable[PyTree], length: int, steps: object) -> None:
+def refuse_short_epoch(loader: Iterable[object], length: int, steps: object) -> None:
     """Raises for an epoch of `length` batches, none of which could be used."""
     if not length:
         _refuse_empty(loader, "loader")
     _check_fills_a_window(length, steps)
 
 
-def snapshot(batch: PyTree) -> PyTree:
+def snapshot(batch: Any) -> Any:
     """A copy of a batch that is held while the loader goes on, and may refill the same arrays."""
     if isinstance(batch, np.ndarray):
         return batch.copy()
@@ -108,14 +98,14 @@ def snapshot(batch: PyTree) -> PyTree:
     return jax.tree.map(snapshot, batch, is_leaf=lambda child: child is not batch)
 
 
-def length_of(loader: PyTree) -> int | None:
+def length_of(loader: Any) -> int | None:
     try:
         return len(loader)
     except TypeError:  # Also what a PyTorch DataLoader over a stream raises.
         return None
 
 
-def nonempty(loader: Iterable[PyTree], name: str) -> Iterator[PyTree]:
+def nonempty(loader: Iterable[Item], name: str) -> Iterator[Item]:
     """The loader's batches. Raises if there are none."""
     empty = True
     for batch in loader:
@@ -125,7 +115,7 @@ def nonempty(loader: Iterable[PyTree], name: str) -> Iterator[PyTree]:
         _refuse_empty(loader, name)
 
 
-def _refuse_empty(loader: Iterable[PyTree], name: str) -> None:
+def _refuse_empty(loader: Iterable[object], name: str) -> None:
     if isinstance(loader, Iterator):
         raise ValueError(
             f"{name} gave no batches: it is a generator or iterator, and is exhausted after one "
@@ -134,19 +124,11 @@ def _refuse_empty(loader: Iterable[PyTree], name: str) -> None:
     raise ValueError(f"{name} gave no batches: it is empty, or exhausted by an earlier pass.")
 
 
-def mark_last(batches: Iterator[PyTree]) -> Iterator[tuple[PyTree, bool]]:
-    batch = next(batches, _END)
-    while batch is not _END:
-        following = next(batches, _END)
-        yield batch, following is _END
-        batch = following
-
-
-def windows(loader: Iterable[PyTree], steps: int, remainder: str = "flush") -> Windows:
+def windows(loader: Iterable[Item], steps: int, remainder: str = "flush") -> Windows[Item]:
     """Pairs each batch with the `flush` flag to pass to `tx.update`.
 
     Args:
-        loader: PyTree iterable of micro-batches. At most one window of them is held in memory.
+        loader: An iterable of micro-batches. At most one window of them is held in memory.
         steps: The transform's `steps`, as an integer.
         remainder: What to do with batches that do not fill the last window of an epoch. `"flush"`
             closes the window with the last batch, `"drop"` leaves them out, and `"carry"` lets the
@@ -164,12 +146,12 @@ def windows(loader: Iterable[PyTree], steps: int, remainder: str = "flush") -> W
 
 def accumulate_gradient(
     optimizer: optax.GradientTransformation,
-    loader: Iterable[PyTree],
+    loader: Iterable[Item],
     steps: int,
     *,
     remainder: str = "flush",
-    **options: PyTree,
-) -> tuple[optax.GradientTransformationExtraArgs, Windows]:
+    **options: Any,
+) -> tuple[optax.GradientTransformationExtraArgs, Windows[Item]]:
     """Returns `GradientAccumulation(optimizer, steps, **options)` and the `windows` that match it.
 
     Example:

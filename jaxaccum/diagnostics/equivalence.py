@@ -112,6 +112,7 @@ def check_equivalence(
         'summed'
     """
     tolerance = arguments.number_between("tolerance", tolerance, 0)
+    batches.check_rows(batch)
     rows = batches.count_rows(batch)
     size = max(math.ceil(rows / 4), 1) if microbatch_size is None else microbatch_size
     grad_fn = value_and_grad(

@@ -69,6 +69,7 @@ def suggest_microbatch_size(
     """
     if arguments.number_between("headroom", headroom, 0) < 1:
         raise ValueError(f"headroom is a factor and must be at least 1, got {headroom}.")
+    batches.check_rows(batch)
     if not (rows := batches.count_rows(batch)):
         raise ValueError("The batch is empty, so there is nothing to measure.")
     inputs, rebuild = trees.pick((params, batch, args, kwargs), _is_array_or_shape)

@@ -1,6 +1,7 @@
 """From the totals of batches to the figures that users read."""
 
 import collections
+import dataclasses
 from collections.abc import Callable, Mapping
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -9,14 +10,24 @@ import jax
 import numpy as np
 import optax
 
-from jaxaccum.base import arguments, trees
+from jaxaccum.base import arguments, paths, trees
 from jaxaccum.base.totals import Mean, mean_or
 from jaxaccum.base.trees import PyTree
 from jaxaccum.gradients.contribution import Totals
 
+Logs = dict[str, jax.Array]
 Figures = dict[str, Any]  # Numbers, and arrays for metrics such as a confusion matrix.
 Finish = Callable[[Figures], Figures]
 _INJECTED = optax.InjectHyperparamsState, optax.InjectStatefulHyperparamsState
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class Unit:
+    """What a batch's weight counts. It is known while tracing, and passes through `jit` as is."""
+
+    name: str = "rows"
+    is_criterions: bool = False  # Whether the weight is the count of the criterion's `Mean`.
 
 
 class Tally(NamedTuple):
@@ -47,7 +58,7 @@ def host_sum(tallies: list[Tally]) -> Tally:
     def add(path: trees.Path, *parts: np.ndarray) -> PyTree:
         if len(set(map(np.shape, parts))) > 1:
             raise ValueError(
-                f"The shape of the metric {trees.path_name(path[1:2])!r} differs between batches. "
+                f"The shape of the metric {paths.name_of(path[1:2])!r} differs between batches. "
                 "An array is summed, so return a total and not a value for each row."
             )
         return np.sum(parts, axis=0, dtype=float if trees.is_inexact(parts[0]) else np.int64)
@@ -68,6 +79,15 @@ def as_numbers(figures: Figures) -> Figures:
     return {name: np.asarray(x) if np.ndim(x) else float(x) for name, x in figures.items()}
 
 
+def evaluated(metrics: dict[str, float], name: str, argument: str) -> float:
+    """A metric by its own name, such as "loss", or by its column's, such as "eval_loss"."""
+    by_name = {f"eval_{metric}": figure for metric, figure in metrics.items()} | metrics
+    figure = by_name[arguments.one_of(argument, name, tuple(by_name))]
+    if np.ndim(figure):
+        raise ValueError(f"{argument}={name!r} is an array. Make a number of it in finish_metrics.")
+    return figure
+
+
 def hyperparameters(optimizer_state: PyTree) -> dict[str, jax.Array]:
     """The scalars under `optax.inject_hyperparams`, as the latest update used them.
 
@@ -85,7 +105,7 @@ def _injected(state: PyTree, prefix: tuple[str, ...]) -> dict[tuple[str, ...], j
     for path, node in nodes:
         if isinstance(node, _INJECTED):
             labels = [key for key in path if not isinstance(key, jax.tree_util.GetAttrKey)]
-            at = (*prefix, *(trees.path_name((key,)) for key in labels))
+            at = (*prefix, *(paths.name_of((key,)) for key in labels))
             found |= {(*at, name): x for name, x in node.hyperparams.items() if not np.ndim(x)}
             found |= _injected(node.inner_state, at)
     return found

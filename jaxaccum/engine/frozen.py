@@ -1,64 +1,146 @@
 """Which parameters, and which layers, `frozen=` leaves out of training."""
 
 import contextlib
+import dataclasses
 import inspect
 import sys
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
+from numpy.typing import ArrayLike
 
-from jaxaccum.base import arguments, trees
+from jaxaccum.base import arguments, paths, trees
 from jaxaccum.base.trees import PyTree
 from jaxaccum.parallel import mesh
 
 # A function of a path, an NNX filter, booleans shaped like (a prefix of) the parameters, or None.
-Frozen = Callable[[str], bool] | PyTree
+Frozen = Callable[[str], bool] | object
+Keys = tuple[str | int, ...]  # A path in an NNX model.
 
 
-def trained_part(params: PyTree, frozen: Frozen) -> PyTree:
-    """`params` with `None` for each leaf that is frozen or is not floating-point."""
-    return jax.tree.map(
-        lambda x, is_frozen: x if trees.is_inexact(x) and not is_frozen else None,
-        params,
-        _flags(params, frozen),
-    )
+class Layer(NamedTuple):
+    path: str
+    is_normalisation: bool
 
 
-def untrained_part(params: PyTree, trained: PyTree) -> PyTree:
+@dataclasses.dataclass(frozen=True)
+class Freezing:
+    frozen: Any
+    # The paths of each thing that a model holds more than once. Its parameters have only the first.
+    ties: Sequence[Sequence[Keys]] = ()
+
+    def trained(self, params: optax.Params) -> optax.Params:
+        """`params` with `None` for each leaf that is frozen or is not floating-point."""
+        pairs = zip(jax.tree.leaves(params), self._flags(params))
+        return trees.with_leaves(
+            params, (x if trees.is_inexact(x) and not flag else None for x, flag in pairs)
+        )
+
+    def warn_if_it_matches_nothing(self, params: optax.Params, model_state: PyTree) -> None:
+        if self.frozen is None or self.frozen is False or any(self._flags(params)):
+            return
+        with contextlib.suppress(LookupError):  # It may be meant for a layer with only statistics.
+            if _is_function(self.frozen) and any(self._flags(model_state)):
+                return
+        names = [name for name, _ in paths.with_names(params)]
+        warnings.warn(
+            f"frozen matches no parameter, so all are trained. Their paths begin with {names[:3]}.",
+            stacklevel=5,
+        )
+
+    def covered(self, layers: Iterable[Layer], params: optax.Params) -> set[str]:
+        """The paths of those layers whose parameters are all frozen.
+
+        A layer without any, such as dropout, goes with the nearest module around it that has some.
+        """
+        is_frozen: dict[str, bool] = {}  # For each module that has parameters.
+        for (name, leaf), flag in zip(paths.with_names(params), self._flags(params)):
+            for module in _with_parents(name) if trees.is_inexact(leaf) else ():
+                is_frozen[module] = is_frozen.get(module, True) and flag
+
+        def covers(layer: Layer) -> bool:
+            if layer.is_normalisation and layer.path not in is_frozen and _is_function(self.frozen):
+                with contextlib.suppress(LookupError):  # It may know only the parameters' paths.
+                    if self.frozen(f"{layer.path}/mean"):
+                        return True
+            return next((is_frozen[x] for x in _with_parents(layer.path) if x in is_frozen), True)
+
+        return {layer.path for layer in layers if covers(layer)}
+
+    def _flags(self, params: optax.Params) -> list[bool]:
+        """Whether each leaf is frozen. A tied one is, if any of its paths is."""
+        given = False if self.frozen is None else self.frozen
+        if _is_filter(given) and arguments.is_from(params, "flax.nnx", "State"):
+            given = self._filtered(params)
+        elif _is_function(given):
+            answers = (self._asked(name) for name, _ in paths.with_names(params))
+            given = trees.with_leaves(params, answers)
+        try:
+            flags = jax.tree.leaves(jax.tree.broadcast(given, params))
+        except ValueError as error:
+            raise ValueError(
+                f"frozen must be a function of a path, or booleans shaped like params. {error}"
+            ) from None
+        if not all(isinstance(flag, bool) for flag in flags):
+            raise TypeError(
+                "frozen must give True or False for each path, as lambda p: 'embed' in p does. "
+                "An NNX filter needs NNX parameters."
+            )
+        return flags
+
+    def _asked(self, name: str) -> object:
+        answer = self.frozen(name)
+        for other in self._other_paths(tuple(name.split("/"))):
+            with contextlib.suppress(LookupError):  # It may know only the parameters' own paths.
+                answer = answer or self.frozen("/".join(map(str, other)))
+        return answer
+
+    def _filtered(self, params: optax.Params) -> PyTree:
+        nnx = sys.modules["flax.nnx"]
+        matches = nnx.filterlib.to_predicate(self.frozen)
+        flags = {
+            path: any(matches(each, x) for each in (path, *self._other_paths(path)))
+            for path, x in nnx.to_flat_state(params)
+        }
+        return nnx.from_flat_state(flags)
+
+    def _other_paths(self, path: Keys) -> list[Keys]:
+        found = [path]
+        # The longest first, since the other path of a weight may itself be in a tied module.
+        for first, *others in sorted(self.ties, key=lambda tie: -len(tie[0])):
+            prefix = list(map(str, first))
+            within = [x[len(first) :] for x in found if list(map(str, x[: len(first)])) == prefix]
+            found += [(*other, *rest) for other in others for rest in within]
+        return found[1:]
+
+
+def untrained_part(params: optax.Params, trained: optax.Params) -> optax.Params:
     """`params` with `None` for each leaf that `trained` has."""
     return trees.map_with_none(lambda new, old: old if new is None else None, trained, params)
 
 
-def warn_if_none_is_frozen(params: PyTree, model_state: PyTree, frozen: Frozen) -> None:
-    if frozen is None or frozen is False or any(jax.tree.leaves(_flags(params, frozen))):
-        return
-    with contextlib.suppress(LookupError):  # It may be meant for a layer that has only statistics.
-        if _is_function(frozen) and any(jax.tree.leaves(_flags(model_state, frozen))):
-            return
-    paths = [trees.path_name(path) for path, _ in jax.tree.leaves_with_path(params)]
-    warnings.warn(
-        f"frozen matches no parameter, so all are trained. Their paths begin with {paths[:3]}.",
-        stacklevel=3,
-    )
-
-
-def with_trained(trained: PyTree, params: PyTree) -> PyTree:
+def with_trained(trained: optax.Params, params: optax.Params) -> optax.Params:
     return trees.map_with_none(lambda new, old: old if new is None else new, trained, params)
 
 
-def with_named(trained: PyTree, values: Mapping[str, PyTree]) -> PyTree:
+def with_named(trained: optax.Params, values: Mapping[str, ArrayLike]) -> optax.Params:
     """`trained`, with the value that `values` has for the path of each leaf."""
-    paths = {trees.path_name(path) for path, _ in jax.tree.leaves_with_path(trained)}
-    problems = [f"{path} is missing" for path in sorted(paths - values.keys())[:3]]
-    problems += [f"{path} is not trained" for path in sorted(values.keys() - paths)[:3]]
+    named = [
+        (paths.former_name(name) if paths.former_name(name) in values else name, leaf)
+        for name, leaf in paths.with_names(trained)
+    ]
+    names = {name for name, _ in named}
+    problems = [f"{name} is missing" for name in sorted(names - values.keys())[:3]]
+    problems += [f"{name} is not trained" for name in sorted(values.keys() - names)[:3]]
     if problems:
         raise ValueError(f"trained_params does not fit the model: {'; '.join(problems)}.")
 
-    def load(path: trees.Path, old: PyTree) -> jax.Array:
-        name = trees.path_name(path)
+    def load(name: str, old: jax.Array) -> jax.Array:
         if np.shape(values[name]) != np.shape(old):
             raise ValueError(
                 f"trained_params has shape {np.shape(values[name])} for {name}, but the model has "
@@ -66,27 +148,13 @@ def with_named(trained: PyTree, values: Mapping[str, PyTree]) -> PyTree:
             )
         return mesh.placed_like(np.asarray(values[name], jnp.result_type(old)), old)
 
-    return jax.tree.map_with_path(load, trained)
+    return trees.with_leaves(trained, [load(*pair) for pair in named])
 
 
-def covers_layer(params: PyTree, frozen: Frozen, layer: str, *, has_statistics: bool) -> bool:
-    """Whether all parameters of the layer at that path are frozen.
-
-    A layer without any, such as dropout, goes with the nearest module around it that has some.
-    """
-    pairs = zip(jax.tree.leaves_with_path(params), jax.tree.leaves(_flags(params, frozen)))
-    flags = {f"{trees.path_name(path)}/": flag for (path, x), flag in pairs if trees.is_inexact(x)}
-
-    def flags_under(module: str) -> list[bool]:
-        return [flag for path, flag in flags.items() if not module or path.startswith(f"{module}/")]
-
-    if has_statistics and not flags_under(layer) and _is_function(frozen):
-        with contextlib.suppress(LookupError):  # The function may know only the parameters' paths.
-            if frozen(f"{layer}/mean"):
-                return True
-    while layer and not flags_under(layer):
-        layer = layer.rpartition("/")[0]
-    return all(flags_under(layer))
+def _with_parents(path: str) -> list[str]:
+    """`a/b`, `a` and the root, for `a/b`."""
+    keys = path.split("/") if path else []
+    return ["/".join(keys[:length]) for length in range(len(keys), -1, -1)]
 
 
 def _is_function(frozen: Frozen) -> bool:
@@ -109,31 +177,3 @@ def _is_filter(frozen: Frozen) -> bool:
     except ValueError:  # A built-in function has no signature.
         pass
     return False
-
-
-def _filtered(params: PyTree, frozen: Frozen) -> PyTree:
-    nnx = sys.modules["flax.nnx"]
-    matches = nnx.filterlib.to_predicate(frozen)
-    flags = {path: bool(matches(path, x)) for path, x in nnx.to_flat_state(params)}
-    return nnx.from_flat_state(flags)
-
-
-def _flags(params: PyTree, frozen: Frozen) -> PyTree:
-    """A boolean for each leaf of `params`."""
-    given = False if frozen is None else frozen
-    if _is_filter(frozen) and arguments.is_from(params, "flax.nnx", "State"):
-        given = _filtered(params, frozen)
-    elif _is_function(frozen):
-        given = jax.tree.map_with_path(lambda path, _: frozen(trees.path_name(path)), params)
-    try:
-        flags = jax.tree.broadcast(given, params)
-    except ValueError as error:
-        raise ValueError(
-            f"frozen must be a function of a path, or booleans shaped like params. {error}"
-        ) from None
-    if not all(isinstance(flag, bool) for flag in jax.tree.leaves(flags)):
-        raise TypeError(
-            "frozen must give True or False for each path, as lambda p: 'embed' in p does. "
-            "An NNX filter needs NNX parameters."
-        )
-    return flags

@@ -2,6 +2,8 @@
 
 import dataclasses
 import math
+from collections.abc import Container, Sequence
+from typing import Any, Generic, TypeVar
 
 import chex
 import jax
@@ -10,10 +12,14 @@ import optax
 
 from jaxaccum.base import arguments, trees
 from jaxaccum.base.trees import PyTree
-from jaxaccum.fit.progress import evaluated
+from jaxaccum.engine.figures import Figures, Logs, evaluated
+
+HookState = TypeVar("HookState")
+HookStates = tuple[PyTree, ...]
+Value = TypeVar("Value")
 
 
-class Hook:
+class Hook(Generic[HookState]):
     """Subclass this and override what you need. Hooks wrap the whole model, not its submodules.
 
     A method returns a replacement for what it is given, or `None` to leave that as it is. What a
@@ -35,37 +41,37 @@ class Hook:
         1
     """
 
-    def init(self, params: PyTree) -> PyTree:
+    def init(self, params: optax.Params) -> HookState | None:
         """Host. Returns the first hook state."""
 
     def before_forward(
-        self, hook_state: PyTree, inputs: tuple[PyTree, ...], training: bool
+        self, hook_state: HookState, inputs: tuple[PyTree, ...], training: bool
     ) -> PyTree:
         """Traced. May replace the tuple of the model's inputs."""
 
-    def after_forward(self, hook_state: PyTree, outputs: PyTree, training: bool) -> PyTree:
+    def after_forward(self, hook_state: HookState, outputs: PyTree, training: bool) -> PyTree:
         """Traced. May replace the model's outputs."""
 
-    def before_backward(self, hook_state: PyTree, loss: jax.Array) -> PyTree:
+    def before_backward(self, hook_state: HookState, loss: jax.Array) -> jax.Array | None:
         """Traced. May replace the unscaled loss that is differentiated, but not the logged one."""
 
-    def after_backward(self, hook_state: PyTree, grads: PyTree) -> PyTree:
+    def after_backward(self, hook_state: HookState, grads: optax.Updates) -> optax.Updates | None:
         """Traced. May replace the micro-batch's gradients, which carry the loss scale."""
 
     def after_microstep(
-        self, hook_state: PyTree, params: PyTree, logs: dict[str, jax.Array]
-    ) -> PyTree:
+        self, hook_state: HookState, params: optax.Params, logs: Logs
+    ) -> HookState | None:
         """Traced, and runs on every micro-step. May replace the hook state."""
 
     def after_update(
-        self, hook_state: PyTree, params: PyTree, logs: dict[str, jax.Array]
-    ) -> PyTree:
+        self, hook_state: HookState, params: optax.Params, logs: Logs
+    ) -> HookState | None:
         """Traced, and runs only after the optimizer did. May replace the hook state."""
 
-    def after_evaluation(self, hook_state: PyTree, metrics: dict[str, float]) -> PyTree:
+    def after_evaluation(self, hook_state: HookState, metrics: Figures) -> HookState | None:
         """Host, in `fit`. May replace the hook state."""
 
-    def should_stop(self, hook_state: PyTree) -> bool:
+    def should_stop(self, hook_state: HookState) -> bool:
         """Host, in `fit`: at the start and after each evaluation.
 
         A hook that overrides this is not told of the extra evaluation that ends a call of `fit`, so
@@ -75,8 +81,8 @@ class Hook:
 
 
 def through(
-    hooks: tuple[Hook, ...], method: str, states: PyTree, value: PyTree, *args: PyTree
-) -> PyTree:
+    hooks: Sequence[Hook[Any]], method: str, states: HookStates, value: Value, *args: object
+) -> Value:
     """Passes `value` through that method of each hook."""
     for hook, hook_state in zip(hooks, states):
         replaced = getattr(hook, method)(hook_state, value, *args)
@@ -85,20 +91,27 @@ def through(
 
 
 def advance(
-    hooks: tuple[Hook, ...], method: str, states: PyTree, *args: PyTree
-) -> tuple[PyTree, ...]:
+    hooks: Sequence[Hook[Any]],
+    method: str,
+    states: HookStates,
+    *args: object,
+    skipping: Container[Hook[Any]] = (),
+) -> HookStates:
     """The hook states after that method of each hook."""
-    new = (getattr(hook, method)(old, *args) for hook, old in zip(hooks, states))
-    names = (f"the state of the hook {type(hook).__name__}" for hook in hooks)
-    return tuple(map(trees.cast_like, new, states, names))
+
+    def advanced(hook: Hook[Any], old: PyTree) -> PyTree:
+        new = None if hook in skipping else getattr(hook, method)(old, *args)
+        return trees.cast_like(new, old, f"the state of the hook {type(hook).__name__}")
+
+    return tuple(map(advanced, hooks, states))
 
 
-def overridden(hooks: tuple[Hook, ...], method: str) -> list[Hook]:
+def overridden(hooks: Sequence[Hook[Any]], method: str) -> list[Hook[Any]]:
     return [hook for hook in hooks if getattr(type(hook), method) is not getattr(Hook, method)]
 
 
 @dataclasses.dataclass(frozen=True)
-class EMA(Hook):
+class EMA(Hook[optax.Params]):
     """An exponential moving average of the parameters that moves once per update.
 
     Its hook state is the average, in at least float32. It starts at the first parameters. For a
@@ -123,12 +136,12 @@ class EMA(Hook):
     def __post_init__(self) -> None:
         arguments.number_between("decay", self.decay, 0, 1)
 
-    def init(self, params: PyTree) -> PyTree:
+    def init(self, params: optax.Params) -> optax.Params:
         return trees.map_inexact(lambda x: jnp.asarray(x, trees.widened(x)), params)
 
     def after_update(
-        self, hook_state: PyTree, params: PyTree, logs: dict[str, jax.Array]
-    ) -> PyTree:
+        self, hook_state: optax.Params, params: optax.Params, logs: Logs
+    ) -> optax.Params:
         step: chex.Numeric = 1 - self.decay
         if self.warmup:
             step = jnp.maximum(step, 9 / (logs["updates"] + 9))
@@ -140,7 +153,7 @@ class EMA(Hook):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class EarlyStopping(Hook):
+class EarlyStopping(Hook[dict[str, Any]]):
     """Ends `fit` after `patience` evaluations in a row without a new best.
 
     Attributes:
@@ -170,10 +183,10 @@ class EarlyStopping(Hook):
         if self.min_delta != 0:
             arguments.number_between("min_delta", self.min_delta, 0)
 
-    def init(self, params: PyTree) -> PyTree:
+    def init(self, params: optax.Params) -> dict[str, Any]:
         return {"best": math.inf if self.mode == "min" else -math.inf, "waited": 0}
 
-    def after_evaluation(self, hook_state: PyTree, metrics: dict[str, float]) -> PyTree:
+    def after_evaluation(self, hook_state: dict[str, Any], metrics: Figures) -> dict[str, Any]:
         # Rounded as the best one was, or an equal figure could count as better.
         figure = jnp.asarray(evaluated(metrics, self.monitor, "monitor"))
         gain = hook_state["best"] - figure if self.mode == "min" else figure - hook_state["best"]
@@ -181,5 +194,5 @@ class EarlyStopping(Hook):
             return {"best": figure, "waited": 0}
         return {**hook_state, "waited": hook_state["waited"] + 1}
 
-    def should_stop(self, hook_state: PyTree) -> bool:
+    def should_stop(self, hook_state: dict[str, Any]) -> bool:
         return bool(hook_state["waited"] >= self.patience)

@@ -9,7 +9,7 @@ from jaxaccum.engine.state import EngineState
 
 
 def with_chosen_params(state: EngineState) -> EngineState:
-    """Marks parameters that a user took from a hook, such as `EMA`, to be evaluated as they are."""
+    """A hook's state in the place of the parameters means what `get_model(params=...)` does."""
     if any(state.params is hook_state for hook_state in state.hook_states):
         return state._replace(opt_state=state.opt_state._replace(inner_state=None))
     return state

@@ -8,7 +8,9 @@ import jax
 
 from jaxaccum.base import trees
 from jaxaccum.base.trees import PyTree
+from jaxaccum.data.batch import Batch
 from jaxaccum.diagnostics.memory import compiled_bytes, readable
+from jaxaccum.engine import sharing
 from jaxaccum.engine.programs import Programs
 from jaxaccum.engine.state import EngineState
 
@@ -34,9 +36,9 @@ class Memory:
         return "\n".join([*lines, f"Compiled for each device, not run: {programs}."])
 
 
-def measure(programs: Programs, state: EngineState, batch: PyTree) -> Memory:
+def measure(programs: Programs, state: EngineState, batch: Batch) -> Memory:
     lowered = programs.lowered_for_fit(state, batch)
-    own, base = programs.sharing.parted(state)
+    own, base = sharing.parted(programs.setup, state)
 
     def need(program: jax.stages.Compiled) -> int:
         # The compiler leaves out frozen parameters that a program does not read, but they stay.
@@ -59,7 +61,7 @@ def measure(programs: Programs, state: EngineState, batch: PyTree) -> Memory:
 
 
 def _size(tree: PyTree) -> int:
-    def on_one_device(x: PyTree) -> int:
+    def on_one_device(x: jax.Array) -> int:
         sharding = getattr(x, "sharding", None)
         shape = x.shape if sharding is None else sharding.shard_shape(x.shape)
         return math.prod(shape) * x.dtype.itemsize

@@ -1,20 +1,34 @@
-"""How the Engine reads a batch, and scores the model's outputs for it."""
+"""How a pass reads a batch, and scores the model's outputs for it."""
 
 import contextlib
 import dataclasses
 import inspect
-from collections.abc import Callable
-from typing import NamedTuple
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, Protocol
 
+import chex
+import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 
 from jaxaccum.base import arguments, trees
 from jaxaccum.base.totals import Mean, Weight
 from jaxaccum.base.trees import PyTree
-from jaxaccum.data.batch import Pair, as_pair, as_tuple, default_weight
+from jaxaccum.data.batch import Batch
 from jaxaccum.gradients.contribution import Totals, WeightFn, weigh_with
 from jaxaccum.gradients.terms import Loss, checked_loss
+from jaxaccum.parallel.batches import count_rows
+
+CriterionFn = Callable[..., chex.Numeric | Mean | Mapping[str, Mean]]
+MetricsFn = Callable[..., Mapping[str, chex.Numeric | Mean]]
+BatchFn = Callable[[Any], object]
+
+
+class Pair(NamedTuple):
+    inputs: PyTree
+    labels: PyTree
 
 
 class Score(NamedTuple):
@@ -22,51 +36,131 @@ class Score(NamedTuple):
     metrics: Totals
 
 
-@dataclasses.dataclass(kw_only=True)
-class Scoring:
-    criterion: Callable[..., PyTree]
-    batch_fn: Callable[[PyTree], PyTree] | None
+class Scoring(Protocol):
+    """Each method takes a batch, or any part of one."""
+
+    def inputs(self, batch: Any, /) -> PyTree: ...
+    def weigh(self, batch: Any, /) -> Weight: ...
+    def score(self, params: optax.Params, outputs: PyTree, batch: Any, /) -> Score: ...
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ByCriterion:
+    """The user's own scoring, for training and evaluation."""
+
+    criterion: CriterionFn
+    batch_fn: BatchFn | None
     weight_fn: WeightFn | None
-    metrics_fn: Callable[..., dict[str, PyTree]] | None
+    metrics_fn: MetricsFn | None
     keyword_inputs: bool
-    has_own_count: bool = False  # Whether the criterion has been seen to return a single Mean.
 
-    def unit(self) -> str:
-        """What the weight counts, for the progress bar."""
-        return "rows" if self.weight_fn is None and not self.has_own_count else "tokens"
+    def pair(self, batch: Batch) -> Pair:
+        given = batch if self.batch_fn is None else self.batch_fn(batch)
+        if self.keyword_inputs and isinstance(given, dict):  # As a Hugging Face collator gives it.
+            return Pair({k: x for k, x in given.items() if k != "labels"}, given.get("labels"))
+        return _as_pair(given)
 
-    def pair(self, batch: PyTree) -> Pair:
-        batch = batch if self.batch_fn is None else self.batch_fn(batch)
-        if self.keyword_inputs and isinstance(batch, dict):  # As a Hugging Face collator gives it.
-            return Pair({k: x for k, x in batch.items() if k != "labels"}, batch.get("labels"))
-        return as_pair(batch)
+    def inputs(self, batch: Batch) -> PyTree:
+        return self.pair(batch).inputs
 
-    def weigh(self, batch: PyTree) -> Weight:
+    def weigh(self, batch: Batch) -> Weight:
         if self.weight_fn is None:
-            return default_weight(self.pair(batch))
+            return count_rows(_part_with_rows(self.pair(batch)))
         return weigh_with(self.weight_fn, jnp.float32)(batch)
 
-    def loss(self, params: PyTree, outputs: PyTree, labels: PyTree) -> Loss:
-        result = self._call(self.criterion, params, outputs, labels)
-        loss = checked_loss(result, "The criterion's result", " Take the mean over the batch.")
-        self.has_own_count = isinstance(loss, dict) and len(loss) == 1
-        return loss
+    def loss(self, params: optax.Params, outputs: PyTree, labels: PyTree) -> Loss:
+        result = _call(self.criterion, params, outputs, labels)
+        return checked_loss(result, "The criterion's result", " Take the mean over the batch.")
 
-    def score(self, params: PyTree, outputs: PyTree, batch: PyTree, *, with_metrics: bool) -> Score:
-        labels, metrics = self.pair(batch).labels, {}
+    def score(self, params: optax.Params, outputs: PyTree, batch: Batch) -> Score:
+        labels = self.pair(batch).labels
         loss = self.loss(params, outputs, labels)
-        if with_metrics and self.metrics_fn is not None:
-            metrics = _checked_metrics(self._call(self.metrics_fn, params, outputs, labels))
-        return Score(loss, metrics)
-
-    def _call(
-        self, fn: Callable[..., PyTree], params: PyTree, outputs: PyTree, labels: PyTree
-    ) -> PyTree:
-        keywords = {"params": params} if asks_for_params(fn) else {}
-        return fn(*as_tuple(outputs), *as_tuple(labels), **keywords)
+        if self.metrics_fn is None:
+            return Score(loss, {})
+        return Score(loss, _checked_metrics(_call(self.metrics_fn, params, outputs, labels)))
 
 
-def asks_for_params(fn: Callable[..., PyTree]) -> bool:
+@dataclasses.dataclass(frozen=True)
+class ByCotangent:
+    """For `backward_by_grad`, whose batch is a dict of the user's `"batch"` and its `"cotangent"`.
+
+    The parts of a batch are joined by a weighted mean, but these terms must add up. So the
+    cotangent comes multiplied by the whole batch's weight, and is divided by its part's.
+    """
+
+    of_user: ByCriterion
+
+    def inputs(self, both: dict[str, PyTree]) -> PyTree:
+        return self.of_user.inputs(both["batch"])
+
+    def weigh(self, both: dict[str, PyTree]) -> Weight:
+        return self.of_user.weigh(both["batch"])
+
+    def score(self, params: optax.Params, outputs: PyTree, both: dict[str, PyTree]) -> Score:
+        given, needed = (jax.tree.map(jnp.shape, x) for x in (both["cotangent"], outputs))
+        if given != needed:
+            raise ValueError(f"The cotangent has shape {given}, the outputs {needed}.")
+        pairs = zip(jax.tree.leaves(outputs), jax.tree.leaves(both["cotangent"]))
+        product = sum(jnp.sum(y * slope, dtype=trees.widened(y)).real for y, slope in pairs)
+        return Score(jnp.asarray(product / self.weigh(both)), {})
+
+
+class Unscored:
+    """For `forward`, whose batch is just the inputs."""
+
+    def inputs(self, inputs: PyTree) -> PyTree:
+        return inputs
+
+    def weigh(self, inputs: PyTree) -> Weight:
+        return 1
+
+    def score(self, params: optax.Params, outputs: PyTree, inputs: PyTree) -> Score:
+        return Score(jnp.zeros(()), {})
+
+
+def as_tuple(value: PyTree) -> tuple[PyTree, ...]:
+    """What is spread into a call: tuples, unless named, and the lists PyTorch makes of them."""
+    if type(value) in (tuple, list):
+        return tuple(value)
+    return () if value is None else (value,)
+
+
+def _as_pair(batch: object) -> Pair:
+    if not isinstance(batch, tuple | list) or len(batch) != 2:
+        length = f" of length {len(batch)}" if isinstance(batch, tuple | list) else ""
+        found = arguments.describe(batch) if trees.is_array(batch) else f"a {type(batch).__name__}"
+        raise TypeError(
+            f"A batch must be a pair (inputs, labels), got {found}{length}. For any other form, "
+            "give the Engine a batch_fn that returns such a pair."
+        )
+    return Pair(*batch)
+
+
+def _part_with_rows(pair: Pair) -> PyTree:
+    """The inputs if they agree on a number of rows, or else the labels."""
+    inputs, labels = ([x for x in jax.tree.leaves(part) if np.ndim(x)] for part in pair)
+    for arrays in inputs, labels:
+        if len(set(map(len, arrays))) == 1:
+            return arrays
+    if not inputs:
+        raise ValueError("The batch has no array with rows to count. Give the Engine a weight_fn.")
+    warnings.warn(
+        "Neither the inputs nor the labels agree on a number of rows, so the length of the first "
+        "input weighs each batch. Give the Engine a weight_fn that counts what the loss is the "
+        "mean of.",
+        stacklevel=2,
+    )
+    return inputs[0]
+
+
+def _call(
+    fn: Callable[..., object], params: optax.Params, outputs: PyTree, labels: PyTree
+) -> object:
+    keywords = {"params": params} if asks_for_params(fn) else {}
+    return fn(*as_tuple(outputs), *as_tuple(labels), **keywords)
+
+
+def asks_for_params(fn: Callable[..., object]) -> bool:
     """Whether `fn` has a keyword-only argument `params` without a default."""
     with contextlib.suppress(ValueError, KeyError):  # A built-in function has no signature.
         wanted = inspect.signature(fn).parameters["params"]

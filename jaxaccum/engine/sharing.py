@@ -1,92 +1,125 @@
 """Frozen parameters exist once. States share them with the caller, and no step donates them."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, Concatenate, Generic, NamedTuple, ParamSpec, TypeVar
 
 import jax
+import optax
 
 from jaxaccum.base import trees
-from jaxaccum.base.trees import PyTree
-from jaxaccum.engine.frozen import Frozen, trained_part, untrained_part, with_trained
+from jaxaccum.base.trees import Arrays, PyTree
+from jaxaccum.engine.frozen import untrained_part, with_trained
 from jaxaccum.engine.hooks import EMA, Hook
+from jaxaccum.engine.setup import Setup
 from jaxaccum.engine.state import EngineState
+
+P = ParamSpec("P")
+Result = TypeVar("Result")
+Step = Callable[Concatenate[Setup, EngineState, P], tuple[EngineState, Result]]
 
 
 class Parted(NamedTuple):
     own: EngineState  # With None for each shared array, in the parameters and in an EMA.
-    base: PyTree  # The parameters, with None for each trained one. None if nothing is frozen.
+    base: optax.Params  # The parameters, with None for each trained one. None if none is frozen.
 
 
-@dataclasses.dataclass(frozen=True)
-class Sharing:
-    frozen: Frozen
-    hooks: tuple[Hook, ...]
-    # Asking `frozen` about every path would slow each micro-step down.
-    masks: dict[object, PyTree] = dataclasses.field(default_factory=dict)
+def unshared(setup: Setup, params: optax.Params) -> optax.Params:
+    """`params` without the shared arrays."""
+    return params if setup.freezing.frozen is None else setup.freezing.trained(params)
 
-    def trained(self, params: PyTree) -> PyTree:
-        """`params` without the shared arrays."""
-        if self.frozen is None:
-            return params
-        structure = jax.tree.structure(params)
-        if structure not in self.masks:
-            self.masks[structure] = jax.tree.map(lambda _: True, trained_part(params, self.frozen))
-        return _masked(self.masks[structure], params)
 
-    def parted(self, state: EngineState) -> Parted:
-        if self.frozen is None:
-            return Parted(state, None)
-        trained = self.trained(state.params)
-        own = self._mapped(lambda tree: _masked(trained, tree), state)
-        return Parted(own, untrained_part(state.params, trained))
+def shares_with(hook: Hook[Any]) -> bool:
+    """The average of a frozen parameter is that parameter. A subclass may hold anything."""
+    return type(hook) is EMA
 
-    def joined(self, own: EngineState, base: PyTree) -> EngineState:
-        return own if base is None else self._mapped(lambda tree: with_trained(tree, base), own)
 
-    def shares_with(self, hook: Hook) -> bool:
-        """The average of a frozen parameter is that parameter. A subclass may hold anything."""
-        return type(hook) is EMA
+def parted(setup: Setup, state: EngineState) -> Parted:
+    if setup.freezing.frozen is None:
+        return Parted(state, None)
+    return _parted_like(setup.freezing.trained(state.params), setup, state)
 
-    def _mapped(self, fn: Callable[[PyTree], PyTree], state: EngineState) -> EngineState:
-        pairs = zip(self.hooks, state.hook_states)
-        hook_states = tuple(fn(x) if self.shares_with(hook) else x for hook, x in pairs)
-        return state._replace(params=fn(state.params), hook_states=hook_states)
+
+def joined(setup: Setup, own: EngineState, base: optax.Params) -> EngineState:
+    return own if base is None else _mapped(lambda tree: with_trained(tree, base), setup, own)
+
+
+def _parted_like(trained: optax.Params, setup: Setup, state: EngineState) -> Parted:
+    own = _mapped(functools.partial(_masked, trained), setup, state)
+    return Parted(own, untrained_part(state.params, trained))
+
+
+def _mapped(fn: Callable[[PyTree], PyTree], setup: Setup, state: EngineState) -> EngineState:
+    pairs = zip(setup.hooks, state.hook_states)
+    hook_states = tuple(fn(x) if shares_with(hook) else x for hook, x in pairs)
+    return state._replace(params=fn(state.params), hook_states=hook_states)
 
 
 def _masked(mask: PyTree, tree: PyTree) -> PyTree:
     return trees.map_with_none(lambda kept, x: None if kept is None else x, mask, tree)
 
 
-class Donating:
-    """`jax.jit` for a function of a state, which donates all of that but the shared arrays.
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Sorting:
+    """`parted` and `joined` by the positions of a state's leaves, which spares walking the tree."""
 
-    The function returns the next state, or a named tuple that has it as `state`.
-    """
+    own: list[int]
+    base: list[int]
+    parts: jax.tree_util.PyTreeDef
+    sources: list[int]  # For each leaf of the joined state.
 
-    def __init__(self, fn: Callable[..., Any], sharing: Sharing, **options: Any) -> None:
-        def on_parts(own: EngineState, base: PyTree, *args: PyTree, **kwargs: PyTree) -> Any:
-            if base is None:
-                return fn(own, *args, **kwargs)
-            result = fn(own._replace(params=with_trained(own.params, base)), *args, **kwargs)
+    @classmethod
+    def of(cls, setup: Setup, state: EngineState) -> "_Sorting":
+        positions = trees.with_leaves(state, range(len(jax.tree.leaves(state))))
+        own, base = parts = _parted_like(setup.freezing.trained(state.params), setup, positions)
+        sources = jax.tree.leaves(joined(setup, own, base))
+        return cls(jax.tree.leaves(own), jax.tree.leaves(base), jax.tree.structure(parts), sources)
+
+
+class Donating(Generic[P, Result]):
+    """`jax.jit` for a step, which donates all of the state but the shared arrays."""
+
+    def __init__(self, step: Step[P, Result], setup: Setup, **options: Any) -> None:
+        def on_parts(
+            own: Any, base: Arrays, sorting: _Sorting | None, *args: Any, **kw: Any
+        ) -> Any:
+            if sorting is None:
+                return step(setup, own, *args, **kw)
+            own, frozen = jax.tree.unflatten(sorting.parts, [*own, *base])
+            whole = own._replace(params=with_trained(own.params, frozen))
+            state, result = step(setup, whole, *args, **kw)
             # Returning the shared arrays would copy them.
-            return _with_state(result, lambda x: x._replace(params=_masked(own.params, x.params)))
+            return jax.tree.leaves(state._replace(params=_masked(own.params, state.params))), result
 
-        on_parts.__name__ = fn.__name__
-        self.sharing, self.jitted = sharing, jax.jit(on_parts, donate_argnums=0, **options)
+        on_parts.__name__ = step.__name__
+        self.setup, self.jitted = setup, jax.jit(on_parts, donate_argnums=0, **options)
+        self.sortings: dict[object, _Sorting] = {}
 
-    def __call__(self, state: EngineState, *args: PyTree, **kwargs: PyTree) -> Any:
-        own, base = self.sharing.parted(state)
-        result = self.jitted(own, base, *args, **kwargs)
-        return (
-            result if base is None else _with_state(result, lambda x: self.sharing.joined(x, base))
-        )
+    def __call__(
+        self, state: EngineState, *args: P.args, **kwargs: P.kwargs
+    ) -> tuple[EngineState, Result]:
+        if self.setup.freezing.frozen is None:
+            return self.jitted(state, [], None, *args, **kwargs)
+        leaves, structure = jax.tree.flatten(state)
+        own, base, sorting = self._sorted(state, leaves, structure)
+        own, result = self.jitted(own, base, sorting, *args, **kwargs)
+        for position, leaf in zip(sorting.own, own, strict=True):
+            leaves[position] = leaf
+        return jax.tree.unflatten(structure, [leaves[i] for i in sorting.sources]), result
 
-    def lower(self, state: EngineState, *args: PyTree, **kwargs: PyTree) -> jax.stages.Lowered:
-        return self.jitted.lower(*self.sharing.parted(state), *args, **kwargs)
+    def lower(self, state: EngineState, *args: P.args, **kwargs: P.kwargs) -> jax.stages.Lowered:
+        if self.setup.freezing.frozen is None:
+            return self.jitted.lower(state, [], None, *args, **kwargs)
+        return self.jitted.lower(*self._sorted(state, *jax.tree.flatten(state)), *args, **kwargs)
 
-
-def _with_state(result: Any, change: Callable[[EngineState], EngineState]) -> Any:
-    if isinstance(result, EngineState):
-        return change(result)
-    return result._replace(state=change(result.state))
+    def _sorted(
+        self, state: EngineState, leaves: Arrays, structure: jax.tree_util.PyTreeDef
+    ) -> tuple[Arrays, Arrays, _Sorting]:
+        # The key is all that `frozen` can see of a state.
+        types = [(getattr(x, "shape", ()), getattr(x, "dtype", type(x))) for x in leaves]
+        key = structure, *types
+        if (sorting := self.sortings.get(key)) is None:
+            sorting = self.sortings[key] = _Sorting.of(self.setup, state)
+        return [leaves[i] for i in sorting.own], [leaves[i] for i in sorting.base], sorting

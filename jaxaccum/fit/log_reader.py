@@ -6,22 +6,39 @@ one after which the run must stop, evaluate or save, so that the host can launch
 
 import collections
 import contextlib
+import dataclasses
 import logging
 import math
 import warnings
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 import numpy as np
 
-from jaxaccum.engine.figures import Figures, Finish, Tally, as_numbers, finished, host_sum
-from jaxaccum.engine.programs import Logs, MicroStep
-from jaxaccum.fit.options import Options
+from jaxaccum.base import arguments
+from jaxaccum.engine.figures import Figures, Finish, Logs, Tally, as_numbers, finished, host_sum
+from jaxaccum.engine.passes import Learned
+from jaxaccum.engine.steps import Closed
 from jaxaccum.fit.progress import BUILT_IN, Bar, Progress, Record
 
 logger = logging.getLogger("jaxaccum")
 _MAX_UNREAD_WINDOWS = 16
 _MAX_EMPTY_WINDOWS = 1000
+
+
+@dataclasses.dataclass(frozen=True)
+class Limits:
+    """What ends a run. `None` is no limit."""
+
+    epochs: int | None
+    updates: int | None
+    max_consecutive_skips: int | None
+
+    def __post_init__(self) -> None:
+        for name, limit in vars(self).items():
+            if limit is not None:
+                arguments.positive_int(name, limit)
 
 
 class _Unread(NamedTuple):
@@ -34,25 +51,29 @@ class _Unread(NamedTuple):
         return all(x.is_ready() for x in jax.tree.leaves(self.logs["updates"]))
 
 
+@dataclasses.dataclass(kw_only=True)
 class LogReader:
-    def __init__(
-        self, progress: Progress, bar: Bar, options: Options, skips: int, finish: Finish | None
-    ) -> None:
-        self.finish = finish
-        self.progress, self.bar, self.options = progress, bar, options
-        self.unread: collections.deque[_Unread] = collections.deque()
-        self.skips_in_a_row, self.empty_in_a_row = skips, 0
-        self.has_warned = False
+    progress: Progress
+    bar: Bar
+    callback: Callable[[Record], object] | None
+    finish: Finish | None
+    limits: Limits
+    periods: list[int]  # The run evaluates or saves whenever its updates are a multiple of one.
+    skips_in_a_row: int
+    empty_in_a_row: int = 0
+    has_warned: bool = False
+    unread: collections.deque[_Unread] = dataclasses.field(default_factory=collections.deque)
 
-    def note(self, tally: Tally) -> None:
+    def note(self, learned: Learned) -> None:
         """Takes the totals of a micro-batch of the open window."""
-        if tally.terms or tally.metrics:
-            self.progress.open_window.append(tally)
+        self.bar.unit = learned.unit.name
+        if learned.tally.terms or learned.tally.metrics:
+            self.progress.open_window.append(learned.tally)
 
-    def add(self, epoch: int, closed: MicroStep) -> None:
+    def add(self, epoch: int, closed: Closed) -> None:
         """Takes the logs of a window that has just been launched, and reads what is due."""
         tallies, self.progress.open_window = self.progress.open_window, []
-        self.unread.append(_Unread(epoch, closed.logs, closed.hyperparameters, tallies))
+        self.unread.append(_Unread(epoch, *closed, tallies))
         while self.unread:
             if len(self.unread) < self._horizon() and not self.unread[0].is_ready():
                 return
@@ -72,18 +93,17 @@ class LogReader:
             self.progress.add_window(window.epoch, window.logs, {})
 
     def announce(self, record: Record) -> None:
-        if self.options.callback is not None:
-            self.options.callback(record)
+        if self.callback is not None:
+            self.callback(record)
 
     def _horizon(self) -> int:
         """The fewest windows after which the host might have to act."""
-        options, done = self.options, self.progress.updates
-        periods = [options.eval_every, options.checkpoint_every if options.checkpoint_dir else None]
-        distances = [period - done % period for period in periods if period]
-        if options.updates is not None:
-            distances.append(options.updates - done)
-        if options.max_consecutive_skips is not None:
-            distances.append(options.max_consecutive_skips - self.skips_in_a_row)
+        limits, done = self.limits, self.progress.updates
+        distances = [period - done % period for period in self.periods]
+        if limits.updates is not None:
+            distances.append(limits.updates - done)
+        if limits.max_consecutive_skips is not None:
+            distances.append(limits.max_consecutive_skips - self.skips_in_a_row)
         return min([_MAX_UNREAD_WINDOWS, *distances])
 
     def _figures(self, window: _Unread) -> Figures:
@@ -121,7 +141,7 @@ class LogReader:
             )
 
     def _note_skip(self, record: Record) -> None:
-        scale, limit = record["loss_scale"], self.options.max_consecutive_skips
+        scale, limit = record["loss_scale"], self.limits.max_consecutive_skips
         logger.info("Skipped a non-finite window. The loss scale is now %g.", scale)
         if limit is not None and self.skips_in_a_row >= limit:
             raise FloatingPointError(

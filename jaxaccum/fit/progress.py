@@ -3,12 +3,11 @@
 import dataclasses
 import math
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxaccum.base import arguments
 from jaxaccum.engine.figures import Figures, Tally
 
 # What the history holds of one window, or of one evaluation: numbers, and arrays as nested lists.
@@ -33,15 +32,6 @@ class Best(NamedTuple):
     mode: str
     figure: float
     checkpoint: str
-
-
-def evaluated(metrics: dict[str, float], name: str, argument: str) -> float:
-    """A metric by its own name, such as "loss", or by its column's, such as "eval_loss"."""
-    by_name = {f"eval_{metric}": figure for metric, figure in metrics.items()} | metrics
-    figure = by_name[arguments.one_of(argument, name, tuple(by_name))]
-    if np.ndim(figure):
-        raise ValueError(f"{argument}={name!r} is an array. Make a number of it in finish_metrics.")
-    return figure
 
 
 @dataclasses.dataclass
@@ -91,13 +81,11 @@ def _as_record(figures: Figures, prefix: str) -> Record:
 
 
 class Bar:
-    def __init__(
-        self, done: int, total: int | None, unit: Callable[[], str], *, visible: bool
-    ) -> None:
+    def __init__(self, done: int, total: int | None, *, visible: bool) -> None:
         from tqdm.auto import tqdm  # Importing it warns in a notebook without ipywidgets.
 
         self.bar = tqdm(initial=done, total=total, unit="update", disable=not visible)
-        self.unit = unit
+        self.unit = "rows"
         self.started, self.weight = time.monotonic(), 0.0
         self.first: Record = {}
 
@@ -115,7 +103,7 @@ class Bar:
         self.bar.set_postfix_str(
             f"loss={record['loss']:.4g}, {''.join(more)}grad_norm={record['grad_norm']:.3g}, "
             f"scale={record['loss_scale']:g}, skips={record['skipped_windows']}, "
-            f"{throughput:,.0f} {self.unit()}/s",
+            f"{throughput:,.0f} {self.unit}/s",
             refresh=False,
         )
         self.bar.update(int(updated))

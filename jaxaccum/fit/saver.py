@@ -10,18 +10,17 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxaccum.base import trees
+from jaxaccum.base import arguments, trees
 from jaxaccum.base.trees import PyTree
 from jaxaccum.checkpoints import folder, format, states
 from jaxaccum.checkpoints.errors import CheckpointNotFoundError
 from jaxaccum.checkpoints.format import Json
 from jaxaccum.checkpoints.writer import Writer
 from jaxaccum.data.position import Position
-from jaxaccum.engine.passes import Passes
-from jaxaccum.engine.sharing import Sharing
+from jaxaccum.engine import sharing
+from jaxaccum.engine.setup import Setup
 from jaxaccum.engine.state import EngineState, check_state, idle
 from jaxaccum.fit import stored_run
-from jaxaccum.fit.options import Options
 from jaxaccum.fit.progress import Best, Progress
 
 logger = logging.getLogger("jaxaccum")
@@ -39,11 +38,19 @@ class _Stored(NamedTuple):
 
 
 class Saver:
-    def __init__(self, options: Options, passes: Passes, sharing: Sharing) -> None:
-        self.options, self.passes, self.sharing = options, passes, sharing
-        self.digests = states.Digests()
-        directory = options.checkpoint_dir
+    def __init__(
+        self,
+        setup: Setup,
+        directory: folder.PathLike | None,
+        every: int,
+        keep: int | None,
+        saves_frozen: bool,
+    ) -> None:
+        self.setup, self.saves_frozen = setup, saves_frozen
+        self.every = arguments.positive_int("checkpoint_every", every)
+        self.keep = None if keep is None else arguments.positive_int("keep_checkpoints", keep)
         self.writer = None if directory is None else Writer(folder.local_path(directory))
+        self.digests = states.Digests()
         self.saved_at = 0
         self.has_warned = False
 
@@ -67,15 +74,15 @@ class Saver:
         progress, position = stored_run.from_json(stored.manifest["run"])
         self.saved_at = progress.updates
         logger.info("Resuming from %s, after %d updates.", stored.path, progress.updates)
-        state = states.placed(_read_in_place_of(stored, state, self.sharing), state)
-        return Snapshot(self.sharing.joined(*self.sharing.parted(state)), progress, position)
+        state = states.placed(_read_in_place_of(stored, state, self.setup), state)
+        state = sharing.joined(self.setup, *sharing.parted(self.setup, state))
+        return Snapshot(state, progress, position)
 
     def is_due(self, progress: Progress) -> bool:
         if self.writer is None:
             return False
         self.writer.raise_if_failed()
-        every = self.options.checkpoint_every
-        return progress.updates // every > self.saved_at // every
+        return progress.updates // self.every > self.saved_at // self.every
 
     def save(self, snapshot: Snapshot, *, as_best: Best | None = None) -> None:
         """Begins to save. `as_best` is the evaluation of this state, if that is the best so far."""
@@ -88,13 +95,13 @@ class Saver:
         path = self.writer.reserve()
         if as_best is not None:
             progress.best = as_best._replace(checkpoint=path.name)
-        base = None if self.options.save_frozen else self.sharing.parted(state).base
+        base = None if self.saves_frozen else sharing.parted(self.setup, state).base
         left_out = {id(x): self.digests.of(x) for x in trees.pick(base, trees.is_numeric)[0]}
         self.writer.start(
             path,
             states.leaves_of(state, left_out),
             stored_run.as_json(progress, position),
-            keep=self.options.keep_checkpoints,
+            keep=self.keep,
             spared=progress.best.checkpoint if progress.best else None,
         )
 
@@ -106,8 +113,8 @@ class Saver:
         """A run that has turned to NaN saves nothing more, so its last finite checkpoint stays."""
         window = state.opt_state
         # Under the other policies, a non-finite window is skipped and does no harm.
-        buffer = window.buffer if self.passes.tx.nonfinite == "propagate" else None
-        trained = self.passes.trained(state)
+        buffer = window.buffer if self.setup.tx.nonfinite == "propagate" else None
+        trained = self.setup.freezing.trained(state.params)
         if _is_sound((trained, buffer), (window.inner_state, window.handler_states)):
             return True
         if not self.has_warned:
@@ -128,9 +135,9 @@ def _is_sound(finite: PyTree, without_nan: PyTree) -> jax.Array:
     return jnp.stack(checks).all()
 
 
-def _read_in_place_of(stored: _Stored, state: EngineState, sharing: Sharing) -> EngineState:
+def _read_in_place_of(stored: _Stored, state: EngineState, setup: Setup) -> EngineState:
     """Frees the donated state, once the checkpoint is on the host and is known to fit."""
-    own, base = sharing.parted(state)
+    own, base = sharing.parted(setup, state)
     on_host = states.read_on_host(stored.path, stored.manifest, state, base)
     for leaf in jax.tree.leaves(own):
         if isinstance(leaf, jax.Array) and not leaf.is_deleted():

@@ -7,7 +7,6 @@ from typing import Any, ParamSpec, TypeVar
 
 from jaxaccum.base import arguments, control, jaxprs, nnx_objects, trees
 from jaxaccum.fusing import obstacles, rewriting
-from jaxaccum.fusing.obstacles import Obstacle
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -58,8 +57,7 @@ def fuse(step: Callable[P, R]) -> Callable[P, R]:
 
     def run(call: Callable[[], Any]) -> Any:
         jaxpr, rebuild = jaxprs.trace(call)
-        found: list[Obstacle] = []
-        results = rewriting.run_fused(jaxpr, [], found)
+        results, found = rewriting.run_fused(jaxpr, [])
         if not any(map(rewriting.has_addition, jaxprs.Program.of(jaxpr).equations)):
             warn_once(_NO_UPDATE)
         elif found:

@@ -5,10 +5,11 @@ gradient stays whole if the user's code reads or changes it, or if it leaves a l
 before it is added.
 """
 
+import dataclasses
 import pathlib
 from collections.abc import Iterator
-from typing import NamedTuple
 
+import jax
 from jax.extend import core
 
 from jaxaccum.base import compat, jaxprs
@@ -63,7 +64,9 @@ _CONTROL_FLOW = {"scan": "scan", "cond": "branch", "while": "branch", "shard_map
 _CONTRACTIONS = ("dot_general", "conv_general_dilated", "reduce_", "scatter", "ragged_dot")
 
 
-class Obstacle(NamedTuple):
+@jax.tree_util.register_static  # So that a traced body can return it.
+@dataclasses.dataclass(frozen=True)
+class Obstacle:
     cause: str  # A sentence, with the remedy.
     shape: tuple[int, ...] | None  # Of the gradient.
 
@@ -166,9 +169,9 @@ def _holder_kind(var: core.Var, maker: Equation) -> str | None:
     return "scan" if jaxprs.contains(maker, lambda x: x.primitive.name == "scan") else None
 
 
-def _held_earlier(term: core.Var, maker: Equation, graph: _Graph) -> str | None:
+def _held_earlier(term: compat.Atom, maker: Equation, graph: _Graph) -> str | None:
     """The cause, if the backward pass makes `term` element by element from a result of a loop."""
-    open_ends, seen = [maker], set()
+    open_ends, seen = [maker], set[compat.Atom]()
     while open_ends:
         eqn = open_ends.pop()
         if eqn.primitive.name in _CONTROL_FLOW or jaxprs.contains(eqn, _is_contraction):
@@ -176,11 +179,15 @@ def _held_earlier(term: core.Var, maker: Equation, graph: _Graph) -> str | None:
         for var in set(jaxprs.variables(eqn.invars)) - seen:
             seen.add(var)
             source = graph.makers.get(var)
-            if source and graph.is_backward(source) and var.aval.size >= term.aval.size:
+            if source and graph.is_backward(source) and _size(var) >= _size(term):
                 if kind := _holder_kind(var, source):
                     return _worded("converted", eqn) if kind == "scan" else _worded(kind, source)
                 open_ends.append(source)
     return None
+
+
+def _size(atom: compat.Atom) -> int:
+    return atom.aval.size
 
 
 def _is_contraction(eqn: Equation) -> bool:

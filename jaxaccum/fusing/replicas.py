@@ -12,11 +12,15 @@ from jaxaccum.base import compat, jaxprs
 from jaxaccum.base.compat import Equation, Jaxpr
 from jaxaccum.base.jaxprs import Program, Scope, Values
 from jaxaccum.core import mark
+from jaxaccum.fusing.obstacles import Obstacle
 
 
 def run_joined(
-    adding: Equation, pending: Program, scope: Scope, run_body: Callable[[Jaxpr, Values], Values]
-) -> list[Equation]:
+    adding: Equation,
+    pending: Program,
+    scope: Scope,
+    run_body: Callable[[Jaxpr, Values], tuple[Values, list[Obstacle]]],
+) -> tuple[list[Equation], list[Obstacle]]:
     """Runs the `shard_map` `adding` as one with its neighbours. Returns the equations left."""
     maps = _group_of(adding, pending)
     made = {var: spec for eqn in maps for var, spec in zip(eqn.outvars, eqn.params["out_specs"])}
@@ -32,7 +36,7 @@ def run_joined(
     ]
 
     def bodies(*operands: jax.Array) -> Values:
-        from_outside, values = iter(operands), {}
+        from_outside, values = iter(operands), dict[compat.Atom, jax.Array]()
         for eqn in maps:
             inputs = [values[x] if _is_in(x, made) else next(from_outside) for x in eqn.invars]
             values.update(zip(eqn.outvars, jaxprs.evaluate(eqn.params["jaxpr"], inputs)))
@@ -43,12 +47,13 @@ def run_joined(
             lambda *operands: run_body(jax.make_jaxpr(lambda: bodies(*operands))(), []),
             mesh=adding.params["mesh"],
             in_specs=tuple(spec for _, spec in given),
-            out_specs=[made[var] for var in results],
+            out_specs=([made[var] for var in results], jax.sharding.PartitionSpec()),
             axis_names=compat.manual_axes(adding),
             check_vma=adding.params["check_vma"],
         )
-        scope.write(results, joined(*scope.read([atom for atom, _ in given])))
-    return later
+        values, found = joined(*scope.read([atom for atom, _ in given]))
+    scope.write(results, values)
+    return later, found
 
 
 def _group_of(adding: Equation, pending: Program) -> list[Equation]:

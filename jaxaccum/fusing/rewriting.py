@@ -5,7 +5,6 @@ first, and `gradients/in_place.py` runs the equations that the gradients need. A
 `shard_map` with an addition inside gets the same treatment for its body.
 """
 
-import functools
 from collections.abc import Sequence
 
 import jax
@@ -29,25 +28,26 @@ def has_addition(eqn: Equation) -> bool:
     return jaxprs.contains(eqn, mark.ADDITION.is_on)
 
 
-def run_fused(jaxpr: Jaxpr, inputs: Values, found: list[Obstacle]) -> Values:
-    """The results of `jaxpr`. Whatever keeps a gradient whole is appended to `found`."""
+def run_fused(jaxpr: Jaxpr, inputs: Values) -> tuple[Values, list[Obstacle]]:
+    """The results of `jaxpr`, and whatever keeps a gradient whole in it."""
     flat = jax.make_jaxpr(lambda: jaxprs.evaluate(jaxpr, inputs, _inlining))()
     equations, results = Program.of(flat)
     # A norm that the step computes and then drops must not count as a reader of the gradient.
     pending, _ = jaxprs.split_off(equations, results, with_effects=True)
     pending = idle_passes.removed(Program(pending, results))
-    step, scope = Program(pending, results), Scope(flat, [])
+    step, scope, found = Program(pending, results), Scope(flat, []), []
     while first := next(filter(has_addition, pending), None):
         if mark.ADDITION.operands_of(first):
-            pending = _run_additions(step, pending, scope, found)
+            pending, met = _run_additions(step, pending, scope)
         elif first.primitive.name == "shard_map":
-            run_body = functools.partial(run_fused, found=found)
-            pending = replicas.run_joined(first, Program(pending, results), scope, run_body)
+            pending, met = replicas.run_joined(first, Program(pending, results), scope, run_fused)
         else:
             before, pending = _split_off_before([first], pending)
-            scope.run([*before, _with_fused_bodies(first, found)])
+            fused, met = _with_fused_bodies(first)
+            scope.run([*before, fused])
+        found += met
     scope.run(pending)
-    return scope.read(results)
+    return scope.read(results), found
 
 
 def _inlining(eqn: Equation, operands: Values) -> Values:
@@ -61,8 +61,8 @@ def _inlining(eqn: Equation, operands: Values) -> Values:
 
 
 def _run_additions(
-    step: Program, pending: Equations, scope: Scope, found: list[Obstacle]
-) -> Equations:
+    step: Program, pending: Equations, scope: Scope
+) -> tuple[Equations, list[Obstacle]]:
     """Runs the additions that wait for no other, and what they need. Returns what is left to do."""
     calls = _independent_additions(pending)
     additions = [mark.Addition(*call.invars) for call in calls]
@@ -83,13 +83,12 @@ def _run_additions(
     scope.run(early)
     sums = add_results([sum_of(x) for x in additions], backward, scope)
     scope.write([call.outvars[0] for call in calls], sums)
-    found += obstacles.among(backward, len(additions), step)
-    return pending
+    return pending, obstacles.among(backward, len(additions), step)
 
 
 def _independent_additions(equations: Equations) -> Equations:
     """The additions that depend on no other. A second `update` may need the first one's result."""
-    additions, waiting, effects_wait = [], set(), False
+    additions, waiting, effects_wait = [], set[compat.Atom](), False
     for eqn in equations:
         has_effects = compat.has_side_effects(eqn)
         waits = not waiting.isdisjoint(jaxprs.variables(eqn.invars)) or (
@@ -112,16 +111,18 @@ def _split_off_before(
     return [eqn for eqn in needed if id(eqn) not in ids], others
 
 
-def _with_fused_bodies(eqn: Equation, found: list[Obstacle]) -> Equation:
+def _with_fused_bodies(eqn: Equation) -> tuple[Equation, list[Obstacle]]:
     name = _BODIES.get(eqn.primitive.name)
     if name is None or mark.ADDITION.is_on(eqn):
-        found.append(obstacles.out_of_reach(eqn))
-        return eqn
+        return eqn, [obstacles.out_of_reach(eqn)]
 
-    def fused(body: Jaxpr) -> Jaxpr:
+    def fused(body: Jaxpr) -> tuple[Jaxpr, list[Obstacle]]:
+        trace = jax.make_jaxpr(lambda *xs: run_fused(body, list(xs)), return_shape=True)
         with eqn.ctx.manager:
-            return jax.make_jaxpr(lambda *xs: run_fused(body, list(xs), found))(*body.in_avals)
+            new, (_, found) = trace(*body.in_avals)
+        return new, found
 
     old = eqn.params[name]
-    new = tuple(map(fused, old)) if isinstance(old, tuple) else fused(old)
-    return eqn.replace(params={**eqn.params, name: new})
+    bodies, found = zip(*map(fused, old if isinstance(old, tuple) else (old,)))
+    new = bodies if isinstance(old, tuple) else bodies[0]
+    return eqn.replace(params={**eqn.params, name: new}), [x for met in found for x in met]

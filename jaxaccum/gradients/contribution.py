@@ -22,7 +22,7 @@ from jaxaccum.core.buffer import seed_for
 from jaxaccum.gradients import model_state
 from jaxaccum.gradients.in_place import add_results
 from jaxaccum.gradients.places import Sum
-from jaxaccum.gradients.terms import Counts, Denominators, Loss, counts_of, is_padding, value_of
+from jaxaccum.gradients.terms import Counts, Denominators, Loss, counts_of, may_be_padding, value_of
 
 WeightFn = Callable[[PyTree], chex.Numeric]
 Totals = dict[str, Mean | jax.Array]  # Those of a batch are the sums of its parts'.
@@ -161,8 +161,8 @@ def _add_gradient(
     # no larger here than in one pass over that batch.
     cotangent = compat.vary(jnp.asarray(done.share, loss.dtype), compat.varying_axes(loss))
     # A cotangent of 0 is not enough to keep the NaN of pure padding out of the sums.
-    is_empty = (done.share == 0) | is_padding(done.outputs.loss)
-    factor = jnp.where(is_empty, 0, target.factor(done.weight))
+    factor = jnp.where(done.share == 0, 0, target.factor(done.weight))
+    is_blank = may_be_padding(done.outputs.loss)
     backward = jax.make_jaxpr(lambda: pullback(cotangent)[0])()
-    targets = [Sum(x, factor, seed_for(x, target.seed, index)) for index, x in enumerate(sums)]
+    targets = [Sum(x, factor, seed_for(x, target.seed, i), is_blank) for i, x in enumerate(sums)]
     return with_sums(add_results(targets, Program.of(backward), Scope(backward, []))), done

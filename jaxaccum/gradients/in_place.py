@@ -183,8 +183,8 @@ def _scatter(eqn: Equation, places: Places, zeros: set[core.Var]) -> Split | Non
 
     def add_rows(operands: Values, sums: Sums) -> Values:
         _, indices, rows = operands
-        part, factor = sums.get(place), sums.by_index[place.sum_index].factor
-        terms = weighted(jnp.asarray(rows, part.dtype), factor, sums.zero)
+        part, total = sums.get(place), sums.by_index[place.sum_index]
+        terms = weighted(total.admitted(jnp.asarray(rows, part.dtype)), total.factor, sums.zero)
         sums.put(place, jax.lax.scatter_add(part, indices, terms, **options))
         return [None]
 

@@ -21,7 +21,7 @@ from jaxaccum.gradients.contribution import (
     Totals,
     of_whole,
 )
-from jaxaccum.gradients.scanning import scan_rows, varying_as, without_copies
+from jaxaccum.gradients.scanning import scan_rows, stretches, varying_as, without_copies
 from jaxaccum.gradients.terms import Counts, Denominators
 from jaxaccum.parallel import batches
 from jaxaccum.parallel.layouts import SINGLE, Layout
@@ -172,22 +172,22 @@ def _with_settled_state(objective: Objective, inputs: Inputs) -> tuple[Inputs, O
 
 def _count(objective: Objective, inputs: Inputs, keys: Keys, size: int, like: Outputs) -> Counts:
     """The sum of the micro-batches' counts. Those that are Python numbers stay so."""
-    known: list[Counts] = []
     varying = varying_as(inputs)
 
     def count(state: PyTree, index: jax.Array, rows: PyTree) -> tuple[PyTree, Counts]:
         if not isinstance(like.loss, dict):
-            known.append(Counts(objective.weigh(rows), {}, {}))
-            return state, known[-1]
+            return state, Counts(objective.weigh(rows), {}, {})
         # JAX drops all of this forward pass that the counts do not depend on.
         given = Inputs(inputs.params, rows, state, keys.tree_for(index))
         part = of_whole(objective, given, None, lambda own: Denominators(own, own))
-        known.append(part.counts)
         return varying(part.state), part.counts
 
     _, stacks = scan_rows(inputs.batch, size, count, varying(inputs.state))
     whole = jax.tree.map(lambda *each: sum(stack.sum() for stack in each), *stacks)
-    if all(isinstance(counts.weight, int) for counts in known):
-        rows = sum(counts.weight * len(stack.weight) for counts, stack in zip(known, stacks))
-        return whole._replace(weight=rows)
-    return whole
+    if len(whole.terms) == 1:  # A single Mean has its own weight.
+        return whole
+    weight = sum(
+        stretch.length * objective.weigh(batches.take_rows(inputs.batch, 0, stretch.rows))
+        for stretch in stretches(inputs.batch, size)
+    )
+    return whole._replace(weight=weight) if isinstance(weight, int) else whole

@@ -74,6 +74,7 @@ def apply_in_parts(
     Only the forward pass moves the state. The backward pass starts each micro-batch from the state
     that it had then, and drops the new one.
     """
+    batches.check_rows(batch)
     whole = batches.count_rows(batch)
     size, batch = min(microbatch_size, whole), jax.tree.map(jnp.asarray, batch)
 

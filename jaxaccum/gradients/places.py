@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import chex
 import jax
+import jax.numpy as jnp
 
 from jaxaccum.core.buffer import add_scaled
 from jaxaccum.core.rounding import mixed
@@ -75,6 +76,12 @@ class Sum(NamedTuple):
     array: jax.Array
     factor: chex.Numeric  # Multiplies whatever is added.
     seed: jax.Array | None  # For rounding a bfloat16 sum.
+    may_be_padding: jax.Array | None = None  # If so, only what is finite of a term is added.
+
+    def admitted(self, term: jax.Array) -> jax.Array:
+        if self.may_be_padding is None:
+            return term
+        return jnp.where(self.may_be_padding & ~jnp.isfinite(term), 0, term)
 
 
 @dataclasses.dataclass
@@ -88,8 +95,9 @@ class Sums:
         """The sums within one pass of a loop, which rounds with noise of its own."""
 
         def own(index: int) -> Sum:
-            _, factor, seed = self.by_index[index]
-            return Sum(arrays[index], factor, None if seed is None else mixed(seed, position))
+            total = self.by_index[index]
+            seed = None if total.seed is None else mixed(total.seed, position)
+            return total._replace(array=arrays[index], seed=seed)
 
         return Sums({index: own(index) for index in arrays}, self.zero)
 
@@ -104,8 +112,9 @@ class Sums:
             value = last.restore(value)
             steps.pop()
         place = Place(place.sum_index, tuple(steps))
-        _, factor, seed = self.by_index[place.sum_index]
-        self.put(place, add_scaled(self.get(place), value, factor, self.zero, seed))
+        total = self.by_index[place.sum_index]
+        term = total.admitted(value)
+        self.put(place, add_scaled(self.get(place), term, total.factor, self.zero, total.seed))
 
     def get(self, place: Place) -> jax.Array:
         part = self.by_index[place.sum_index].array

@@ -17,12 +17,19 @@ from jaxaccum.parallel.mesh import is_on_one_device
 Carry = TypeVar("Carry")
 
 
-class _Stretch(NamedTuple):
+class Stretch(NamedTuple):
     """Consecutive micro-batches of one size."""
 
     first: int
     length: int
     rows: int
+
+
+def stretches(batch: PyTree, size: int) -> list[Stretch]:
+    """The full micro-batches, and a short one. A batch without rows is one, to have outputs."""
+    full, remainder = divmod(batches.count_rows(batch), size) if size else (0, 0)
+    found = [Stretch(0, full, size)] if full else []
+    return [*found, Stretch(full, 1, remainder)] if remainder or not full else found
 
 
 def scan_rows(
@@ -35,14 +42,9 @@ def scan_rows(
 ) -> tuple[Carry, list[PyTree]]:
     """Scans `step(carry, index, rows)` over the full micro-batches, and then over a short one.
 
-    Returns the last carry, and what each of the scans stacked. A batch without rows counts as one
-    short micro-batch, so that its outputs have their shapes. If it `recomputes`, a backward pass
+    Returns the last carry, and what each of the scans stacked. If it `recomputes`, a backward pass
     keeps nothing of a step but its carry.
     """
-    full, remainder = divmod(batches.count_rows(batch), size) if size else (0, 0)
-    stretches = [_Stretch(0, full, size)] if full else []
-    if remainder or not full:
-        stretches.append(_Stretch(full, 1, remainder))
 
     def one_pass(rows: int, counted: tuple[jax.Array, Carry], _: None) -> PyTree:
         index, carry = counted
@@ -50,7 +52,7 @@ def scan_rows(
         return (index + 1, carry), stacked
 
     stacks = []
-    for stretch in stretches:
+    for stretch in stretches(batch, size):
         body = functools.partial(one_pass, stretch.rows)
         start = jnp.int32(stretch.first), carry
         (_, carry), stack = jax.lax.scan(

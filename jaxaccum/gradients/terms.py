@@ -48,10 +48,13 @@ def value_of(loss: Loss) -> jax.Array:
     return jnp.stack([term.value for term in loss.values()]).sum()
 
 
-def is_padding(loss: Loss) -> jax.Array:
-    """Whether every term is empty. The gradient of such rows may be NaN."""
+def may_be_padding(loss: Loss) -> jax.Array | None:
+    """Whether every total and every count is 0, for a loss that has them.
+
+    The gradient of padding is 0 or NaN. But a total that only happens to be 0 has a real one.
+    """
     if not isinstance(loss, dict):
-        return jnp.bool_(False)
+        return None
     return ~jnp.array(jax.tree.leaves(loss)).any()
 
 

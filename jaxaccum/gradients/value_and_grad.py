@@ -110,6 +110,7 @@ def value_and_grad(
         params: PyTree, batch: PyTree, /, *args: PyTree, **kwargs: PyTree
     ) -> tuple[PyTree, PyTree]:
         inputs = loss.inputs(params, None, args, kwargs)
+        batches.check_rows(batch)
         is_split = not layout.is_single or batches.count_rows(batch) > size
         if is_split and arguments.has_fp8_statistics((params, inputs.state)):
             raise ValueError(arguments.FP8_PROBLEM)

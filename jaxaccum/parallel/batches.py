@@ -1,9 +1,11 @@
 """Checking a batch and cutting micro-batches from it."""
 
+import collections
 import math
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.sharding import Mesh, PartitionSpec
 
 from jaxaccum.base import arguments, compat, trees
@@ -12,7 +14,13 @@ from jaxaccum.parallel import mesh
 
 
 def count_rows(batch: PyTree) -> int:
-    """The length of the first axis, which every leaf must share."""
+    """The length that most arrays share. In a tie it is the last one's, as the labels come last."""
+    lengths = [len(x) for x in reversed(jax.tree.leaves(batch)) if np.ndim(x)]
+    return collections.Counter(lengths).most_common(1)[0][0] if lengths else 1
+
+
+def check_rows(batch: PyTree) -> None:
+    """Raises unless the batch can be cut: every leaf must have the same first axis."""
     leaves = trees.named_leaves(batch, "batch")
     if not leaves:
         raise ValueError(f"The batch is empty: {arguments.describe(batch)} holds no array.")
@@ -28,11 +36,11 @@ def count_rows(batch: PyTree) -> int:
                 f"{path} has {leaf.shape[0]} rows, but {first} has {leaves[first].shape[0]}. "
                 "The first axis of every leaf must be the batch axis."
             )
-    return leaves[first].shape[0]
 
 
 def check_splittable(batch: PyTree, devices: Mesh, axis: str) -> None:
     """Raises unless each replica of `axis` would get its own share of the rows."""
+    check_rows(batch)
     rows, replicas = count_rows(batch), devices.shape[axis]
     if rows % replicas:
         raise ValueError(

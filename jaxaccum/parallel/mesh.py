@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+from jax.tree_util import Partial
 from jax.typing import ArrayLike
 
 from jaxaccum.base import compat, trees
@@ -108,14 +109,11 @@ def on_replicas(
     """
     shared_arrays, rebuild_shared = trees.pick(shared)
     split_arrays, rebuild_split = trees.pick(split)
-    # Tracing `local` reveals the structures of its two results.
-    rebuilders: list[Callable[[Arrays], PyTree]] = []
 
-    def local(shared_arrays: Arrays, split_arrays: Arrays) -> tuple[Arrays, ...]:
+    def local(shared_arrays: Arrays, split_arrays: Arrays) -> tuple[tuple[Arrays, Partial], ...]:
         results = fn(rebuild_shared(shared_arrays), rebuild_split(split_arrays))
-        picked = [trees.pick(result) for result in results]
-        rebuilders.extend(rebuild for _, rebuild in picked)
-        return tuple(arrays for arrays, _ in picked)
+        # A Partial is a pytree without leaves, so it comes out as it is.
+        return tuple((arrays, Partial(rebuild)) for arrays, rebuild in map(trees.pick, results))
 
     specs = (PartitionSpec(), PartitionSpec(axis))
     # With check_vma, JAX would itself reduce the gradient of every shared input.
@@ -124,11 +122,11 @@ def on_replicas(
     )
 
     @jax.jit  # shard_map over part of a mesh cannot run eagerly.
-    def run(shared_arrays: Arrays, split_arrays: Arrays) -> tuple[Arrays, ...]:
+    def run(shared_arrays: Arrays, split_arrays: Arrays) -> tuple[tuple[Arrays, Partial], ...]:
         return mapped([_whole_over(axis, x) for x in shared_arrays], split_arrays)
 
-    shared_arrays, split_arrays = run(shared_arrays, split_arrays)
-    return rebuilders[0](shared_arrays), rebuilders[1](split_arrays)
+    shared, split = (rebuild(arrays) for arrays, rebuild in run(shared_arrays, split_arrays))
+    return shared, split
 
 
 def _whole_over(axis: str, x: jax.Array) -> jax.Array:

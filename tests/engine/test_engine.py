@@ -200,11 +200,12 @@ def test_modes_statistics_and_dropout(library, options):
     assert relative_error(start, moved) > 0.01
 
     state, logs = engine.train_step(state, (PAIR[0] * NAN, PAIR[1]))
-    assert logs["skipped"] or not plain
+    assert logs["skipped"] == plain  # Replicas learn of a drop only when the window closes.
     assert_identical(statistics(state), moved)
 
     state, logs = engine.train_step(state, PAIR)
     model, loss = engine.get_model(state), engine.eval_step(state, PAIR)["loss"]
+    assert logs["skipped_microbatches"] == (1 if plain else 2)
     assert logs["updated"] and loss == engine.eval_step(state, PAIR)["loss"]
     engine.train_step(state, PAIR)  # Donating the state must leave the model alone.
     assert_close(mse(run(model, PAIR[0]), PAIR[1]), loss, 1e-5 if plain else 2e-2)

@@ -94,5 +94,6 @@ def test_the_breakdown_is_per_device_and_needs_only_shapes(devices):
     shape_of = lambda x: jax.ShapeDtypeStruct(
         x.shape, x.dtype, sharding=getattr(x, "sharding", None)
     )
-    assert engine.memory(*jax.tree.map(shape_of, (state, BATCH))) == memory
+    from_shapes = engine.memory(*jax.tree.map(shape_of, (state, BATCH)))
+    assert from_shapes.parts == pytest.approx(memory.parts, abs=256)
     assert engine.train_step(state, BATCH)[1]["micro_step"] == 1

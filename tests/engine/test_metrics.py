@@ -129,3 +129,12 @@ def test_bad_metrics(options, message):
     engine, uneven = new_engine(**options), split((LOGITS, (LABELS, MASK)), 12)
     with pytest.raises((ValueError, TypeError), match=message):
         engine.fit(engine.init(1.0), LOADER[:2], eval_loader=uneven, progress=False)
+
+
+@pytest.mark.parametrize("name", ["value", "updates"])
+def test_a_metric_that_the_report_hides_is_named_in_a_warning(name):
+    options = {"metrics_fn": lambda y, target: {name: 7.0}, "train_metrics": True}
+    engine = jaxaccum.Engine(jnp.multiply, optax.sgd(0.0), jnp.vdot, **options)
+    with pytest.warns(UserWarning, match=f"{name!r} in the place of the metric"):
+        _, logs = engine.train_step(engine.init(1.0), (np.ones(1), np.ones(1)))
+    assert logs[name] == 1

@@ -140,3 +140,11 @@ def test_live_arrays_do_not_grow_with_the_steps():
 def test_bad_options(options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         fit(**options)
+
+
+def test_a_bad_eval_loader_is_refused_before_any_step():
+    engine, data = jaxaccum.Engine(jnp.multiply, optax.sgd(1.0), jnp.vdot), [(np.ones(1),) * 2]
+    state = engine.init(0.0)
+    with pytest.raises(TypeError, match="eval_loader must be iterable"):
+        engine.fit(state, data, eval_loader=lambda epoch: data)
+    assert state.params == 0

@@ -3,6 +3,7 @@
 import importlib
 
 from jaxaccum.base import arguments
+from jaxaccum.engine.frozen import Freezing, Frozen
 from jaxaccum.engine.models.function import FunctionModel
 from jaxaccum.engine.models.modes import Modes
 
@@ -10,7 +11,10 @@ from jaxaccum.engine.models.modes import Modes
 _ADAPTERS = {"flax.nnx": "nnx", "flax.linen": "linen", "equinox": "equinox"}
 
 
-def adapt(model: object, modes: Modes) -> FunctionModel:
+def adapt(model: object, frozen: Frozen, *, switch_modes: bool) -> FunctionModel:
+    is_nnx = arguments.is_from(model, "flax.nnx", "Module") and frozen is not None
+    ties = importlib.import_module("flax.nnx").find_duplicates(model) if is_nnx else ()
+    modes = Modes(switch_modes, Freezing(frozen, ties))
     for library, adapter in _ADAPTERS.items():
         if arguments.is_from(model, library, "Module"):
             return importlib.import_module(f"{__name__}.{adapter}").Model(model, modes)

@@ -4,10 +4,10 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 
-from jaxaccum.base import trees
+from jaxaccum.base import paths, trees
 from jaxaccum.base.trees import PyTree
+from jaxaccum.engine.frozen import Layer
 from jaxaccum.engine.models.function import Call, FunctionModel, Variables
-from jaxaccum.engine.models.modes import Layer
 from jaxaccum.gradients.microbatched import Applied
 
 
@@ -46,7 +46,7 @@ class Model(FunctionModel):
 
 def _layer_of_flag(path: trees.Path) -> str | None:
     is_flag = path and getattr(path[-1], "name", None) == "inference"
-    return trees.path_name(path[:-1]) if is_flag else None
+    return paths.name_of(path[:-1]) if is_flag else None
 
 
 def _layers_in_inference(model: PyTree) -> list[Layer]:
@@ -54,6 +54,6 @@ def _layers_in_inference(model: PyTree) -> list[Layer]:
         return isinstance(node, eqx.nn.BatchNorm | eqx.nn.SpectralNorm)
 
     nodes = jax.tree.leaves_with_path(model, is_leaf=normalises)
-    normalisations = {trees.path_name(path) for path, node in nodes if normalises(node)}
+    normalisations = {paths.name_of(path) for path, node in nodes if normalises(node)}
     flagged = [_layer_of_flag(path) for path, x in jax.tree.leaves_with_path(model) if x is True]
     return [Layer(path, path in normalisations) for path in flagged if path is not None]

@@ -10,6 +10,7 @@ import jax
 from flax import traverse_util
 
 from jaxaccum.base.trees import PyTree
+from jaxaccum.engine.frozen import Layer
 from jaxaccum.engine.models.function import (
     Call,
     FunctionModel,
@@ -17,7 +18,7 @@ from jaxaccum.engine.models.function import (
     has_grown,
     without_sown,
 )
-from jaxaccum.engine.models.modes import Layer, mode_flags
+from jaxaccum.engine.models.modes import mode_flags
 from jaxaccum.gradients.microbatched import Applied
 
 

@@ -1,13 +1,14 @@
 """Training and inference modes: how a model is told, and which layers are left as they are."""
 
 import dataclasses
+import functools
 import inspect
 import warnings
-from collections.abc import Callable, Iterable
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
 
-from jaxaccum.base.trees import PyTree
-from jaxaccum.engine.frozen import Frozen, covers_layer
+import optax
+
+from jaxaccum.engine.frozen import Freezing, Layer
 
 
 def mode_flags(training: bool) -> dict[str, bool]:
@@ -16,20 +17,18 @@ def mode_flags(training: bool) -> dict[str, bool]:
     return {"train": training, "training": training, "is_training": training, **evaluating}
 
 
-class Layer(NamedTuple):
-    path: str
-    is_normalisation: bool
-
-
-@dataclasses.dataclass
+@dataclasses.dataclass(frozen=True)
 class Modes:
     switches: bool
-    frozen: Frozen
-    has_warned: bool = False
+    freezing: Freezing
+    # A model is traced many times, for each program and shape.
+    warn_once: Callable[..., None] = dataclasses.field(
+        default_factory=lambda: functools.cache(warnings.warn)
+    )
 
     def keywords(
-        self, fn: Callable[..., PyTree], positional: int, training: bool, **keys: PyTree
-    ) -> dict[str, PyTree]:
+        self, fn: Callable[..., object], positional: int, training: bool, **keys: object
+    ) -> dict[str, object]:
         """The mode and the `keys`, as far as `fn` names them after so many positional arguments."""
         try:
             parameters = list(inspect.signature(fn).parameters.values())
@@ -47,18 +46,14 @@ class Modes:
                 keywords[name] = flags[name]
         return keywords
 
-    def staying_in_inference(self, layers: Iterable[Layer], params: PyTree) -> set[str]:
+    def staying_in_inference(self, layers: Sequence[Layer], params: optax.Params) -> set[str]:
         """Of the layers that training mode would take out of inference, those that are frozen."""
-        staying = set()
-        for path, is_normalisation in layers:
-            if covers_layer(params, self.frozen, path, has_statistics=is_normalisation):
-                staying.add(path)
-            elif is_normalisation and not self.has_warned:
-                self.has_warned = True
-                warnings.warn(
-                    f"The layer {path!r} was given in inference mode, but the Engine switches it "
-                    "to training, so its statistics will move. To keep it as it is, put it under "
-                    "frozen=, or pass switch_modes=False.",
-                    stacklevel=2,
-                )
+        staying = self.freezing.covered(layers, params) if layers else set()
+        if moving := [x.path for x in layers if x.is_normalisation and x.path not in staying]:
+            self.warn_once(
+                f"The layer {moving[0]!r} was given in inference mode, but the Engine switches it "
+                "to training, so its statistics will move. To keep it as it is, put it under "
+                "frozen=, or pass switch_modes=False.",
+                stacklevel=2,
+            )
         return staying

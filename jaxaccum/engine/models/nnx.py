@@ -4,13 +4,13 @@ import jax
 from flax import nnx
 
 from jaxaccum.base.trees import PyTree
+from jaxaccum.engine.frozen import Layer
 from jaxaccum.engine.models.function import (
     Call,
     FunctionModel,
     Variables,
     without_sown,
 )
-from jaxaccum.engine.models.modes import Layer
 from jaxaccum.gradients.microbatched import Applied
 
 # What `Module.train` switches off.

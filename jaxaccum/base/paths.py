@@ -1,0 +1,36 @@
+"""The names by which users and checkpoints know a tree's leaves, such as `encoder/0/kernel`."""
+
+from typing import Any
+
+import jax
+
+from jaxaccum.base import arguments
+from jaxaccum.base.trees import Path, PyTree
+
+_CONTENTS = "value", "raw_value"  # What a Flax box calls its array, depending on the version.
+
+
+def name_of(path: Path) -> str:
+    return jax.tree_util.keystr(path, simple=True, separator="/")
+
+
+def with_names(tree: PyTree) -> list[tuple[str, Any]]:
+    """The leaves in their order, with their names. An array in a Flax box has the box's name."""
+    named = []
+    for path, node in jax.tree.leaves_with_path(tree, is_leaf=_is_box):
+        for inner, leaf in jax.tree.leaves_with_path(node):
+            is_contents = inner and getattr(inner[-1], "name", None) in _CONTENTS
+            named.append((name_of(path + (inner[:-1] if is_contents else inner)), leaf))
+    return named
+
+
+def former_name(name: str) -> str:
+    """Stored states may have any field that is called `value` under the name of its parent."""
+    parent, _, last = name.rpartition("/")
+    return parent if last in _CONTENTS else name
+
+
+def _is_box(node: object) -> bool:
+    return arguments.is_from(node, "flax.nnx", "Variable") or arguments.is_from(
+        node, "flax.core.meta", "AxisMetadata"
+    )

@@ -1,0 +1,74 @@
+"""A batch's way onto the Engine's devices: padded, checked and spread over the replicas."""
+
+import warnings
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxaccum.base import arguments, trees
+from jaxaccum.core.settings import Settings
+from jaxaccum.data.batch import Batch, pooled_rows, spread_rows
+from jaxaccum.data.padding import Padding
+from jaxaccum.gradients.contribution import WeightFn
+
+_SHAPES_WITHOUT_WARNING = 3
+
+
+class Loading:
+    """It runs on the host, and remembers only what it has checked and warned of."""
+
+    def __init__(self, tx: Settings, padding: Padding | None, weight_fn: WeightFn | None) -> None:
+        if padding is not None and not isinstance(padding, Padding):
+            raise TypeError(f"padding must be a Padding, got {arguments.describe(padding)}.")
+        if padding is not None and weight_fn is None:
+            raise ValueError("padding needs a weight_fn, which must count what is filled in as 0.")
+        self.tx, self.padding, self.weight_fn = tx, padding, weight_fn
+        self.checked_axes: set[int] = set()
+        self.shapes: dict[object, set[object]] | None = {}  # None once it has warned.
+
+    def placed(self, batch: Batch, *, training: bool = True) -> Batch:
+        if self.padding is None:
+            self._count_shape(batch, training)
+        else:
+            batch, unpadded = self.padding(batch), batch
+            self._check_weight(unpadded, batch)
+        return (spread_rows if training else pooled_rows)(batch, self.tx.mesh, self.tx.mesh_axis)
+
+    def as_it_is(self, arrays: Batch) -> Batch:
+        """Without padding, for calls in which the user sees the model's outputs."""
+        self._count_shape(arrays, training=None)
+        return spread_rows(arrays, self.tx.mesh, self.tx.mesh_axis)
+
+    def _check_weight(self, batch: Batch, padded: Batch) -> None:
+        """Checks the first batch that grows along each axis."""
+        pairs = list(zip(jax.tree.leaves(batch), jax.tree.leaves(padded)))
+        grown = {i for x, y in pairs for i in range(np.ndim(x)) if x.shape[i] != y.shape[i]}
+        if grown <= self.checked_axes or self.weight_fn is None:
+            return
+        if any(isinstance(x, jax.ShapeDtypeStruct) or trees.is_traced(x) for x, _ in pairs):
+            return
+        before, after = (
+            float(self.weight_fn(jax.tree.map(jnp.asarray, x))) for x in (batch, padded)
+        )
+        if not np.isclose(before, after, rtol=1e-6):
+            raise ValueError(
+                f"Padding changed a batch's weight from {before:g} to {after:g}, so it would "
+                "change the update. Fill with values that weight_fn and the loss ignore."
+            )
+        self.checked_axes |= grown
+
+    def _count_shape(self, batch: Batch, training: bool | None) -> None:
+        if self.shapes is None or self.padding is not None:
+            return
+        leaves, structure = jax.tree.flatten(batch)
+        shapes = self.shapes.setdefault((training, structure), set())
+        shapes.add(tuple(getattr(x, "shape", ()) for x in leaves))
+        if len(shapes) > _SHAPES_WITHOUT_WARNING:
+            self.shapes = None
+            warnings.warn(
+                f"The batches have come in {len(shapes)} shapes, and the step is compiled for "
+                "each, which is slow. Pad them to a few lengths and a full last batch, for example "
+                "with Engine(..., padding=jaxaccum.Padding(fill, lengths=[128, 256], rows=8)).",
+                stacklevel=2,
+            )

@@ -1,0 +1,157 @@
+"""The Engine's model, hooks and criterion, as an objective for the one gradient path."""
+
+import functools
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from jaxaccum.base import randomness, trees
+from jaxaccum.base.totals import Weight
+from jaxaccum.base.trees import PyTree
+from jaxaccum.core.loss_scale import scale_loss
+from jaxaccum.engine import hooks
+from jaxaccum.engine.frozen import with_trained
+from jaxaccum.engine.inference import inference_params
+from jaxaccum.engine.models.function import Call, Variables
+from jaxaccum.engine.scoring import ByCriterion, Score, Scoring, as_tuple
+from jaxaccum.engine.setup import Setup
+from jaxaccum.engine.state import EngineState
+from jaxaccum.gradients import loop, model_state
+from jaxaccum.gradients.contribution import Contribution, Inputs, Objective, Outputs, Target
+from jaxaccum.gradients.microbatched import Applied, apply_in_parts
+from jaxaccum.parallel import batches
+from jaxaccum.parallel.layouts import SINGLE, Layout
+from jaxaccum.precision.autocast import autocast
+from jaxaccum.precision.cast_jaxpr import run_in_half
+from jaxaccum.precision.cast_rules import Policy
+
+
+def contribute(
+    setup: Setup,
+    scoring: Scoring,
+    state: EngineState,
+    batch: PyTree,
+    target: Target | None,
+    *,
+    training: bool,
+    keep_outputs: bool,
+) -> Contribution:
+    """One replica's contribution. With `keep_outputs`, its `aux` is the model's outputs.
+
+    In training, each replica has its own statistics and keys. Evaluation runs as on one device.
+    """
+    layout = setup.tx.layout if training else SINGLE
+    params = state.params if training else inference_params(state)
+    size = _rows_at_a_time(setup, batch)
+    uses_criterion = isinstance(scoring, ByCriterion)
+    # Under `coupled`, every replica scores all replicas' rows, and takes an even part of that.
+    pool = layout if setup.coupled and uses_criterion else SINGLE
+
+    def evaluate(given: Inputs) -> Outputs:
+        own = state._replace(params=with_trained(given.params, params))
+        run_model = functools.partial(_run_model, setup, scoring, own, training)
+        if setup.coupled and size is not None:
+            applied = _in_parts(run_model, scoring, given, size)
+        else:
+            applied = run_model(given.batch, given.state, given.extra)
+        score = _score(setup, scoring, own.params, *pool.gathered((applied.outputs, given.batch)))
+        loss, metrics = _even_part(score, pool)
+        return Outputs(loss, metrics, applied.outputs if keep_outputs else None, applied.state)
+
+    def weigh(rows: PyTree) -> Weight:
+        weight = scoring.weigh(pool.gathered(rows))
+        return weight if pool.is_single else weight / pool.shape[0]
+
+    def to_differentiate(loss: jax.Array) -> jax.Array:
+        if uses_criterion:
+            loss = hooks.through(setup.hooks, "before_backward", state.hook_states, loss)
+        return scale_loss(loss, state)
+
+    objective = Objective(
+        evaluate=evaluate,
+        weigh=weigh,
+        microbatch_size=None if setup.coupled else size,
+        aux_reduction="concat",
+        to_differentiate=to_differentiate,
+    )
+    own_key = model_state.split_streams(randomness.find_keys(state.key), layout)
+    key = jax.random.split(own_key)[0]
+    inputs = Inputs(setup.freezing.trained(params), batch, state.model_state, key)
+    return loop.contribute(objective, inputs, target, layout)
+
+
+def _rows_at_a_time(setup: Setup, batch: PyTree) -> int | None:
+    if setup.rows_at_a_time is None:
+        return None
+    batches.check_rows(batch)
+    return setup.rows_at_a_time if batches.count_rows(batch) else None
+
+
+def _run_model(
+    setup: Setup,
+    scoring: Scoring,
+    state: EngineState,
+    training: bool,
+    rows: PyTree,
+    carried: PyTree,
+    key: jax.Array,
+) -> Applied:
+    """Hooks, the model, and hooks again. `carried` is the model's state."""
+    through = functools.partial(hooks.through, setup.hooks)
+    inputs = as_tuple(scoring.inputs(rows))
+    inputs = as_tuple(through("before_forward", state.hook_states, inputs, training))
+    call = Call.of(inputs, as_keywords=setup.scoring.keyword_inputs)
+
+    def apply() -> Applied:
+        return setup.model.apply(Variables(state.params, carried), call, key, training)
+
+    applied = apply() if setup.half_dtype is None else autocast(apply, setup.half_dtype)()
+    outputs = through("after_forward", state.hook_states, applied.outputs, training)
+    return applied._replace(outputs=outputs)
+
+
+def _in_parts(
+    run_model: Callable[[PyTree, PyTree, jax.Array], Applied],
+    scoring: Scoring,
+    given: Inputs,
+    size: int,
+) -> Applied:
+    """Runs so many rows at a time. A part that is pure padding leaves the statistics alone."""
+
+    def on_part(rows: PyTree, carried: PyTree, key: jax.Array) -> Applied:
+        outputs, new = run_model(rows, carried, key)
+        new = trees.cast_like(new, carried, "the model's state")
+        usable = model_state.is_usable(new, carried, scoring.weigh(rows), 0.0)
+        return Applied(outputs, model_state.with_statistics_if(usable, new, carried))
+
+    return apply_in_parts(
+        on_part, given.batch, given.state, given.extra, size, averages_scalars=True
+    )
+
+
+def _score(
+    setup: Setup, scoring: Scoring, params: optax.Params, outputs: PyTree, batch: PyTree
+) -> Score:
+    """The criterion stays as written, but `linear_cross_entropy` in it is the model's head."""
+    score = functools.partial(scoring.score, params, outputs, batch)
+    if setup.half_dtype is None:
+        return score()
+    return run_in_half(score, Policy(setup.half_dtype, only_heads=True))
+
+
+def _even_part(score: Score, pool: Layout) -> Score:
+    """A replica's part of a score that all of them have computed alike."""
+    if pool.is_single:
+        return score
+
+    def once(metric: PyTree) -> PyTree:
+        if trees.is_numeric(metric) and not jnp.ndim(metric):
+            return metric  # A plain mean goes by its weight.
+        return jax.tree.map(lambda x: jnp.where(pool.index() == 0, x, 0), metric)
+
+    loss = score.loss
+    if isinstance(loss, dict):
+        loss = jax.tree.map(lambda x: x / pool.shape[0], loss)
+    return Score(loss, {name: once(metric) for name, metric in score.metrics.items()})
