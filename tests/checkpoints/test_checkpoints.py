@@ -95,6 +95,22 @@ def test_ctrl_c_saves_even_if_it_breaks_the_loader(tmp_path):
     assert_unbroken(fit(tmp_path))
 
 
+def test_a_second_ctrl_c_ends_the_run_at_once_and_saves_nothing(tmp_path):
+    reached = []
+
+    def loader(epoch):
+        yield from shuffled(epoch)[:4]
+        for count in 1, 2:
+            signal.raise_signal(signal.SIGINT)
+            reached.append(count)
+
+    with pytest.raises(KeyboardInterrupt) as caught:
+        fit(tmp_path, loader, checkpoint_every=100)
+    assert reached == [1] and not list(tmp_path.iterdir())
+    assert caught.value.state.opt_state.micro_step == 1 and caught.value.history["update"] == [1]
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+
+
 def test_an_interrupt_from_a_callback_and_a_longer_run(tmp_path):
     def interrupt(row):
         if row["update"] == 4:

@@ -159,3 +159,15 @@ def test_on_google_drive_files_are_emptied_and_an_uploaded_checkpoint_stays(tmp_
     folder.thin_out(paths, keep=1)
     assert sorted(run.iterdir()) == [paths[1], paths[2], paths[5]]
     assert (tmp_path / "trash").stat().st_size == 0
+
+
+def test_a_mounted_drive_is_recognised(tmp_path, monkeypatch):
+    drive, other = tmp_path.resolve() / "drive", tmp_path.resolve() / "drive2"
+    (tmp_path / "link").symlink_to(drive / "MyDrive")
+    monkeypatch.setattr(folder, "_MOUNTS", tmp_path / "mounts")
+    assert not folder.is_on_google_drive(drive)  # As on a system without that file.
+    (tmp_path / "mounts").write_text(
+        f"overlay / overlay rw 0 0\ndrive {drive} fuse.drive rw,nosuid 0 0\nx {other} fuse rw 0 0\n"
+    )
+    assert all(map(folder.is_on_google_drive, [drive / "MyDrive" / "run", tmp_path / "link"]))
+    assert not any(map(folder.is_on_google_drive, [tmp_path, other / "run"]))
