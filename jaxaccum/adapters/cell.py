@@ -7,7 +7,6 @@ import optax
 from flax import nnx
 
 from jaxaccum.base import arguments
-from jaxaccum.base.trees import PyTree
 from jaxaccum.core.report import report
 from jaxaccum.core.settings import checked_optimizer
 
@@ -54,7 +53,7 @@ class AccumulationCell(nnx.Module):
         """The number of updates so far."""
         return report(self.optimizer.opt_state).updates
 
-    def __call__(self, loss: jax.Array, grads: PyTree, **keywords: Any) -> jax.Array:
+    def __call__(self, loss: jax.Array, grads: optax.Updates, **keywords: object) -> jax.Array:
         """Takes a micro-batch's unscaled loss and its gradients, and returns the loss.
 
         `weight`, `flush` and other keywords go to the transform.

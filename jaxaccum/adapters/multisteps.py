@@ -14,7 +14,7 @@ from jaxaccum.core.transform import settings_of
 def from_multisteps(
     tx: optax.GradientTransformation,
     state: optax.MultiStepsState,
-    params: PyTree,
+    params: optax.Params,
     *,
     weight: float = 1,
     use_grad_mean: bool = True,

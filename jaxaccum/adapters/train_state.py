@@ -1,12 +1,13 @@
 """A Linen `TrainState` that knows of windows."""
 
+from collections.abc import Callable
 from typing import Any, Self
 
+import chex
 import optax
 from flax.training import train_state
 
 from jaxaccum.base import arguments
-from jaxaccum.base.trees import PyTree
 from jaxaccum.core.report import report
 
 
@@ -23,7 +24,14 @@ class TrainState(train_state.TrainState):
     """
 
     @classmethod
-    def create(cls, *, apply_fn: Any, params: PyTree, tx: Any, **kwargs: Any) -> Self:
+    def create(
+        cls,
+        *,
+        apply_fn: Callable[..., Any],
+        params: optax.Params,
+        tx: optax.GradientTransformation,
+        **kwargs: Any,
+    ) -> Self:
         """Makes the first state. `tx` must hold exactly one `GradientAccumulation`."""
         if arguments.has_fp8_statistics(params):
             raise ValueError(arguments.FP8_PROBLEM)
@@ -36,10 +44,10 @@ class TrainState(train_state.TrainState):
     def apply_gradients(
         self,
         *,
-        grads: PyTree,
-        weight: Any = None,
-        value: Any = None,
-        flush: Any = False,
+        grads: optax.Updates,
+        weight: chex.Numeric | None = None,
+        value: chex.Numeric | None = None,
+        flush: chex.Numeric = False,
         **kwargs: Any,
     ) -> Self:
         """Takes one micro-step. As in Flax, other keywords replace fields of the state."""

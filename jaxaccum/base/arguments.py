@@ -6,6 +6,7 @@ import numbers
 import operator
 import sys
 from collections.abc import Iterator
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -21,7 +22,7 @@ FP8_PROBLEM = (
 )
 
 
-def describe(value: PyTree) -> str:
+def describe(value: object) -> str:
     """`value` for an error message, without pages of arrays or closures."""
     if trees.is_array(value) and value.ndim:
         return f"an array of shape {value.shape}"
@@ -29,7 +30,7 @@ def describe(value: PyTree) -> str:
     return text if len(text) <= 60 else f"a {type(value).__name__}"
 
 
-def positive_int(name: str, value: PyTree, *, alternative: str = "", mend: str = "") -> int:
+def positive_int(name: str, value: Any, *, alternative: str = "", mend: str = "") -> int:
     try:
         number = 0 if isinstance(value, bool | np.bool_) else operator.index(value)
     except TypeError:
@@ -42,7 +43,7 @@ def positive_int(name: str, value: PyTree, *, alternative: str = "", mend: str =
 
 
 def number_between(
-    name: str, value: PyTree, low: float, high: float = math.inf, mend: str = ""
+    name: str, value: object, low: float, high: float = math.inf, mend: str = ""
 ) -> float:
     """`value` as a float strictly between `low` and `high`."""
     number = value.item() if isinstance(value, jax.Array | np.ndarray) and not value.ndim else value
@@ -54,19 +55,19 @@ def number_between(
     return float(number)
 
 
-def one_of(name: str, value: PyTree, choices: tuple[str, ...]) -> str:
+def one_of(name: str, value: object, choices: tuple[str, ...]) -> str:
     if not isinstance(value, str) or value not in choices:
         listed = ", ".join(map(repr, choices))
         raise ValueError(f"{name} must be one of {listed}, got {describe(value)}.")
     return value
 
 
-def function(name: str, value: PyTree, *, optional: bool = False) -> None:
+def function(name: str, value: object, *, optional: bool = False) -> None:
     if not callable(value) and not (optional and value is None):
         raise TypeError(f"{name} must be a function, got {describe(value)}.")
 
 
-def real_scalar(name: str, value: PyTree, mend: str = "") -> None:
+def real_scalar(name: str, value: object, mend: str = "") -> None:
     if not trees.is_numeric(value) or jnp.ndim(value) or jnp.iscomplexobj(value):
         raise ValueError(f"{name} must be a real scalar, got {describe(value)}.{mend}")
 
@@ -78,7 +79,7 @@ def is_dtype(value: object) -> bool:
         return False
 
 
-def is_from(value: PyTree, library: str, kind: str) -> bool:
+def is_from(value: object, library: str, kind: str) -> bool:
     """Whether `value` has that library's type. One that was never imported cannot have made it."""
     return isinstance(value, getattr(sys.modules.get(library), kind, ()))
 

@@ -1,6 +1,6 @@
 """Every difference between the supported versions of JAX."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
@@ -16,13 +16,13 @@ Atom = Any  # A variable or a literal.
 reshard = getattr(jax, "reshard", None) or _jax.sharding.reshard
 
 
-def varying_axes(x: Any) -> frozenset[Any]:
+def varying_axes(x: object) -> frozenset[Hashable]:
     """The mesh axes over which `shard_map(check_vma=True)` knows that `x` differs."""
     aval = _jax.typeof(x)
     return aval.mat.varying if hasattr(aval, "mat") else aval.vma
 
 
-def vary(x: Any, axes: frozenset[Any]) -> Any:
+def vary(x: jax.Array, axes: frozenset[Hashable]) -> jax.Array:
     """Marks `x` as differing over `axes`."""
     missing = tuple(axes - varying_axes(x))
     if not missing:
@@ -32,7 +32,7 @@ def vary(x: Any, axes: frozenset[Any]) -> Any:
     return _jax.lax.pvary(x, missing)
 
 
-def is_traced_array(x: Any) -> bool:
+def is_traced_array(x: object) -> bool:
     """Whether `x` is a tracer of an array, and not of a reference or a token."""
     return isinstance(x, jax.core.Tracer) and isinstance(jax.typeof(x), jax.core.ShapedArray)
 
@@ -62,7 +62,7 @@ def bind(eqn: Equation, operands: list[Any]) -> Any:
     return eqn.primitive.bind(*functions, *operands, **params)
 
 
-def traced_call(call: Callable[..., Any], *args: Any) -> Equation:
+def traced_call(call: Callable[..., object], *args: object) -> Equation:
     """The one equation that `call` traces to. Its parameters differ between versions."""
     (eqn,) = open_jaxpr(jax.make_jaxpr(call)(*args)).eqns
     return eqn

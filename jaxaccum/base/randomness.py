@@ -1,7 +1,7 @@
 """Finding the random keys in a pytree, so that each micro-batch and replica can get its own."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, TypeGuard
 
 import chex
 import jax
@@ -42,7 +42,7 @@ def find_keys(tree: PyTree, use: Callable[[PyTree], object] | None = None) -> Ke
         sources = _key_sources(program, [{id(stack)} for stack in stacks])
         used = sources.of_keys
 
-    def is_any_key(leaf: PyTree) -> bool:
+    def is_any_key(leaf: object) -> bool:
         return trees.is_key(leaf) or (_is_pairs(leaf) and leaf.ndim == 1) or id(leaf) in used
 
     return Keys(*trees.pick(tree, is_any_key))
@@ -57,7 +57,7 @@ def refuse_keys(params: PyTree, mend: str) -> None:
             )
 
 
-def _is_pairs(leaf: PyTree) -> bool:
+def _is_pairs(leaf: object) -> TypeGuard[jax.Array]:
     return trees.is_array(leaf) and leaf.shape[-1:] == (2,) and leaf.dtype == jnp.uint32
 
 

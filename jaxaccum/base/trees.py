@@ -1,62 +1,64 @@
 """Helpers for pytrees that mix arrays with `None`, keys and plain Python objects."""
 
 from collections.abc import Callable, Iterable
-from typing import Any, TypeVar
+from typing import Any, TypeGuard, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
-PyTree = Any
+PyTree = Any  # A tree of arrays that may have any shape.
+Tree = TypeVar("Tree")  # The same, where a function gives back the shape that it takes.
 Arrays = list[jax.Array]
 Path = jax.tree_util.KeyPath
 Node = TypeVar("Node")
 
 
-def is_none(leaf: PyTree) -> bool:
+def is_none(leaf: object) -> bool:
     return leaf is None
 
 
-def is_array(leaf: PyTree) -> bool:
+def is_array(leaf: object) -> TypeGuard[jax.Array]:
     """Whether `leaf` is an array that JAX can compute with, which float0 is not."""
     return isinstance(leaf, jax.Array | np.ndarray | np.generic) and (
         is_key(leaf) or is_numeric(leaf)
     )
 
 
-def _has_dtype(leaf: PyTree, kind: type) -> bool:
+def _has_dtype(leaf: object, kind: type) -> bool:
     if isinstance(leaf, int | float | complex):
         return jnp.issubdtype(type(leaf), kind)
     return hasattr(leaf, "shape") and hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, kind)
 
 
-def is_key(leaf: PyTree) -> bool:
+def is_key(leaf: object) -> TypeGuard[jax.Array]:
     return _has_dtype(leaf, jax.dtypes.prng_key)
 
 
-def is_numeric(leaf: PyTree) -> bool:
+def is_numeric(leaf: object) -> TypeGuard[jax.Array]:
     return _has_dtype(leaf, jnp.number) or _has_dtype(leaf, jnp.bool_)
 
 
-def is_numeric_or_key(leaf: PyTree) -> bool:
+def is_numeric_or_key(leaf: object) -> TypeGuard[jax.Array]:
     return is_numeric(leaf) or is_key(leaf)
 
 
-def is_inexact(leaf: PyTree) -> bool:
+def is_inexact(leaf: object) -> TypeGuard[jax.Array]:
     """Whether `leaf` is real or complex, and so can have a gradient."""
     return _has_dtype(leaf, jnp.inexact)
 
 
-def is_traced(leaf: PyTree) -> bool:
+def is_traced(leaf: object) -> bool:
     return isinstance(leaf, jax.core.Tracer)
 
 
-def is_visible(leaf: PyTree) -> bool:
+def is_visible(leaf: object) -> bool:
     """Whether this process can read the values of `leaf` now."""
     return not is_traced(leaf) and getattr(leaf, "is_fully_addressable", True)
 
 
-def widened(leaf: PyTree) -> np.dtype:
+def widened(leaf: ArrayLike | jax.ShapeDtypeStruct) -> np.dtype:
     """The dtype in which sums of `leaf` are kept: its own, or float32 if that is wider."""
     dtype = jnp.result_type(leaf)
     wide = jnp.issubdtype(dtype, jnp.inexact) and dtype.itemsize > 4
@@ -114,16 +116,16 @@ def nodes_of_type(tree: PyTree, kind: type[Node]) -> list[Node]:
     return [node for node in nodes if isinstance(node, kind)]
 
 
-def _kind(leaf: PyTree) -> int:
+def _kind(leaf: object) -> int:
     """Ranks the kinds of number, so that a higher kind can hold the values of a lower one."""
     kinds = jnp.bool_, jnp.integer, jnp.floating, jnp.complexfloating
     return next((rank for rank, kind in enumerate(kinds) if _has_dtype(leaf, kind)), -1)
 
 
-def promoted_for(tree: PyTree, later: PyTree) -> PyTree:
+def promoted_for(tree: Tree, later: PyTree) -> Tree:
     """`tree`, with each leaf in a dtype that can hold that of `later`. Itself if they all can."""
 
-    def promote(x: PyTree, y: PyTree) -> PyTree:
+    def promote(x: jax.Array, y: jax.Array) -> jax.Array:
         return jnp.asarray(x, y.dtype) if _kind(y) > _kind(x) >= 0 else x
 
     promoted = jax.tree.map(promote, tree, later)
@@ -131,13 +133,13 @@ def promoted_for(tree: PyTree, later: PyTree) -> PyTree:
     return tree if same else promoted
 
 
-def cast_like(new: PyTree, old: PyTree, name: str | None = None) -> PyTree:
+def cast_like(new: Tree, old: PyTree, name: str | None = None) -> Tree:
     """Gives a new state the dtypes of the old one, as loops and a single compilation need.
 
     A state that has a `name` must lose no fractions by that.
     """
 
-    def cast(path: Path, x: PyTree, like: PyTree) -> PyTree:
+    def cast(path: Path, x: ArrayLike | None, like: object) -> object:
         if x is None:  # optax drops the moments of a leaf whose gradient is None.
             return like
         if not is_numeric(like):

@@ -4,7 +4,7 @@ import contextlib
 import pathlib
 
 from jaxaccum.base import arguments
-from jaxaccum.base.trees import PyTree
+from jaxaccum.base.trees import PyTree, Tree
 from jaxaccum.checkpoints import folder, format, states
 from jaxaccum.checkpoints.errors import CheckpointError, CheckpointNotFoundError
 from jaxaccum.checkpoints.folder import PathLike
@@ -38,7 +38,7 @@ def save_checkpoint(directory: PathLike, state: PyTree, *, keep: int | None = No
     return path
 
 
-def restore_checkpoint(directory: PathLike, like: PyTree) -> PyTree:
+def restore_checkpoint(directory: PathLike, like: Tree) -> Tree:
     """Reads the latest checkpoint in a folder, or the one at a path from `save_checkpoint`.
 
     Args:

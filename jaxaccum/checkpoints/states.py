@@ -10,7 +10,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from jaxaccum.base import arguments, paths, trees
-from jaxaccum.base.trees import PyTree
+from jaxaccum.base.trees import PyTree, Tree
 from jaxaccum.checkpoints import format
 from jaxaccum.checkpoints.errors import CheckpointError
 from jaxaccum.checkpoints.format import Digest, Json, Leaf
@@ -24,7 +24,7 @@ class Digests:
     def __init__(self) -> None:
         self.known: dict[int, tuple[PyTree, Digest]] = {}  # The array keeps its id from reuse.
 
-    def of(self, array: PyTree) -> Digest:
+    def of(self, array: jax.Array) -> Digest:
         if id(array) not in self.known:
             # JAX would keep the host's copy of the array itself for as long as that lives.
             passing = jnp.copy(array) if isinstance(array, jax.Array) else array
@@ -63,7 +63,7 @@ def read_on_host(path: pathlib.Path, manifest: Json, like: PyTree, shared: PyTre
         ) from None
 
 
-def placed(state: PyTree, like: PyTree) -> PyTree:
+def placed(state: Tree, like: PyTree) -> Tree:
     """Moves a state from the host to the devices of `like`, letting go of each array in turn."""
     leaves, structure = jax.tree.flatten(state)
     del state
@@ -74,7 +74,7 @@ def placed(state: PyTree, like: PyTree) -> PyTree:
     return jax.tree.unflatten(structure, leaves)
 
 
-def _on_host(x: PyTree) -> np.ndarray:
+def _on_host(x: object) -> np.ndarray:
     if not isinstance(x, jax.Array):
         return np.array(x)
     if not x.is_fully_addressable:

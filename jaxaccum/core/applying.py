@@ -10,7 +10,7 @@ import optax
 
 from jaxaccum.base import trees
 from jaxaccum.base.totals import Mean, mean_or
-from jaxaccum.base.trees import PyTree
+from jaxaccum.base.trees import PyTree, Tree
 from jaxaccum.core.buffer import check_gradients, global_norm, times
 from jaxaccum.core.loss_scale import next_scale
 from jaxaccum.core.settings import Settings
@@ -20,7 +20,7 @@ from jaxaccum.core.state import AccumulationState, WindowSums
 class Request(NamedTuple):
     """What the optimizer gets beside the mean gradient."""
 
-    params: PyTree
+    params: optax.Params
     dtypes: PyTree  # For each leaf of the buffer, the dtype that a bare optimizer would work in.
     keywords: dict[str, object]
     passes_value: bool | None  # With None, it gets the window's loss if the window has one.
@@ -118,7 +118,7 @@ def _call_optimizer(
         was_scaled = dtype == jnp.float16 and state.loss_scale is not None
         return x if was_scaled or not request.knows_gradients else x.astype(dtype)
 
-    def call(grads: PyTree) -> tuple[PyTree, optax.OptState]:
+    def call(grads: optax.Updates) -> tuple[PyTree, optax.OptState]:
         return settings.optimizer.update(
             grads, state.inner_state, request.params, **request.keywords
         )
@@ -173,5 +173,5 @@ def record(settings: Settings, state: AccumulationState, verdict: Verdict) -> Ac
     )
 
 
-def _times(tree: PyTree, factor: jax.Array) -> PyTree:
+def _times(tree: Tree, factor: jax.Array) -> Tree:
     return trees.map_inexact(lambda x: times(x, factor), tree)

@@ -12,12 +12,12 @@ from jax.typing import DTypeLike
 
 from jaxaccum.base import arguments, compat, control, trees
 from jaxaccum.base.totals import weighted
-from jaxaccum.base.trees import PyTree
+from jaxaccum.base.trees import PyTree, Tree
 from jaxaccum.core import mark, rounding
 from jaxaccum.parallel import mesh
 
 
-def zeros_like(leaf: PyTree, dtype: DTypeLike) -> jax.Array:
+def zeros_like(leaf: jax.Array, dtype: DTypeLike) -> jax.Array:
     """Zeros with the shape and the sharding of `leaf`."""
     if trees.is_traced(leaf):
         # Under jit, jnp.zeros_like forgets an Auto sharding. A select inherits it.
@@ -25,10 +25,10 @@ def zeros_like(leaf: PyTree, dtype: DTypeLike) -> jax.Array:
     return jnp.zeros_like(leaf, dtype)
 
 
-def new_buffer(params: PyTree, dtype: DTypeLike | None = None) -> PyTree:
+def new_buffer(params: optax.Params, dtype: DTypeLike | None = None) -> PyTree:
     """Zeros shaped like `params`. Integer leaves keep their dtype and are never added to."""
 
-    def zeros(leaf: PyTree) -> jax.Array | None:
+    def zeros(leaf: object) -> jax.Array | None:
         if not trees.is_inexact(leaf):
             return zeros_like(leaf, jnp.result_type(leaf)) if trees.is_numeric(leaf) else None
         own = dtype is None or jnp.iscomplexobj(leaf)
@@ -37,7 +37,7 @@ def new_buffer(params: PyTree, dtype: DTypeLike | None = None) -> PyTree:
     return jax.tree.map(zeros, params)
 
 
-def check_gradients(grads: PyTree, reference: PyTree, *, replicas: int = 0) -> None:
+def check_gradients(grads: optax.Updates, reference: PyTree, *, replicas: int = 0) -> None:
     """Raises, with the leaf's path, unless `grads` matches the parameters or their buffer.
 
     So many leading axes are over the replicas, and are no part of a parameter's shape.
@@ -72,8 +72,8 @@ def check_gradients(grads: PyTree, reference: PyTree, *, replicas: int = 0) -> N
 
 
 def accumulate_buffer(
-    buffer: PyTree, grads: PyTree, factor: chex.Numeric, *, seed: chex.Numeric | None = None
-) -> PyTree:
+    buffer: Tree, grads: optax.Updates, factor: chex.Numeric, *, seed: chex.Numeric | None = None
+) -> Tree:
     """Returns `buffer + grads * factor`, computed in at least float32.
 
     Args:
@@ -126,7 +126,7 @@ def times(x: jax.Array, factor: jax.Array) -> jax.Array:
     return x.astype(trees.widened(x)) * factor.astype(trees.widened(x))
 
 
-def clear_buffer(buffer: PyTree) -> PyTree:
+def clear_buffer(buffer: Tree) -> Tree:
     """Returns zeros with the shapes, dtypes and shardings of `buffer`, whatever it held.
 
     Example:

@@ -14,7 +14,7 @@ import numpy as np
 import optax
 
 from jaxaccum.base import compat, control, trees
-from jaxaccum.base.trees import PyTree
+from jaxaccum.base.trees import PyTree, Tree
 from jaxaccum.core import mark
 from jaxaccum.core.applying import Request, Verdict, judge, optimize, record
 from jaxaccum.core.settings import Settings
@@ -75,7 +75,7 @@ def _with_updates(
     return control.run_if(verdict.applies & has_value, functools.partial(apply, True), state)
 
 
-def cleared_if(due: Condition, tree: PyTree, zero: chex.Numeric = 0) -> PyTree:
+def cleared_if(due: Condition, tree: Tree, zero: chex.Numeric = 0) -> Tree:
     return jax.tree.map(lambda x: jnp.where(due, jnp.asarray(zero, x.dtype), x), tree)
 
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import optax
 
 from jaxaccum.base import arguments, trees
-from jaxaccum.base.trees import PyTree
+from jaxaccum.base.trees import PyTree, Tree
 from jaxaccum.core.buffer import new_buffer, scalar_dtype
 from jaxaccum.core.loss_scale import DynamicLossScale
 from jaxaccum.core.settings import Settings
@@ -33,7 +33,7 @@ def refuse_unsupported(optimizer_state: PyTree) -> None:
             raise ValueError(message)
 
 
-def first_state(settings: Settings, params: PyTree) -> AccumulationState:
+def first_state(settings: Settings, params: optax.Params) -> AccumulationState:
     dtype = jnp.result_type(scalar_dtype(params), settings.buffer_dtype or jnp.float32)
 
     # Each field gets an array of its own, because one array cannot be donated twice.
@@ -77,11 +77,11 @@ def first_state(settings: Settings, params: PyTree) -> AccumulationState:
     return mesh.replicate_loose(state, settings.mesh or mesh.mesh_of(params))
 
 
-def _owned(states: PyTree, params: PyTree) -> PyTree:
+def _owned(states: Tree, params: optax.Params) -> Tree:
     """An optimizer's first state, strongly typed and safe to donate beside `params`."""
     seen = set(map(id, jax.tree.leaves(params)))
 
-    def own(leaf: PyTree) -> PyTree:
+    def own(leaf: object) -> object:
         if not trees.is_numeric(leaf):
             return leaf
         repeated = id(leaf) in seen  # Schedule-free and Prodigy keep the parameters themselves.

@@ -5,12 +5,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxaccum.base import trees
-from jaxaccum.base.trees import PyTree
+from jaxaccum.base.trees import PyTree, Tree
 from jaxaccum.core.state import AccumulationState, find_state, is_state, unboxed
 from jaxaccum.parallel import mesh
 
 
-def fold_replicas(state: PyTree, like: PyTree) -> PyTree:
+def fold_replicas(state: Tree, like: PyTree) -> Tree:
     """Moves a state to another number of replicas, mid-window too.
 
     The replicas' sums and weights are added into the first new replica, so nothing is lost.
@@ -38,7 +38,7 @@ def fold_replicas(state: PyTree, like: PyTree) -> PyTree:
     )
 
 
-def folded_like(state: PyTree, like: PyTree) -> PyTree:
+def folded_like(state: Tree, like: PyTree) -> Tree:
     """Folds any replica sums in a state on the host. Raises unless it then has `like`'s shapes."""
 
     def fold(node: PyTree, target: PyTree) -> PyTree:

@@ -1,18 +1,18 @@
 """Loss scaling, which keeps small float16 gradients from rounding to zero."""
 
 import dataclasses
-from typing import Any
 
+import chex
 import jax
 import jax.numpy as jnp
 
 from jaxaccum.base import arguments
 from jaxaccum.base.totals import Mean, is_mean
-from jaxaccum.base.trees import PyTree
+from jaxaccum.base.trees import PyTree, Tree
 from jaxaccum.core.state import find_state, unboxed
 
 
-def checked_scale(name: str, value: Any, mend: str = "") -> float:
+def checked_scale(name: str, value: object, mend: str = "") -> float:
     """A scale that float32 can hold, and its inverse too."""
     arguments.number_between(name, value, 0, mend=mend)
     return arguments.number_between(name, value, 2.0**-126, 2.0**126)
@@ -76,7 +76,7 @@ def next_scale(
     return scale, jnp.where(grows, 0, good_windows)
 
 
-def scale_loss(loss: PyTree, state: PyTree) -> PyTree:
+def scale_loss(loss: Tree, state: PyTree) -> Tree:
     """Multiplies `loss` by the float32 loss scale. The transform divides it out again.
 
     Args:
@@ -95,7 +95,11 @@ def scale_loss(loss: PyTree, state: PyTree) -> PyTree:
     if scale is None:
         return loss
 
-    def scaled(term: PyTree) -> PyTree:
-        return Mean(scaled(term.total), term.count) if is_mean(term) else term * unboxed(scale)
+    def scaled(term: chex.Numeric | Mean) -> chex.Numeric | Mean:
+        return (
+            Mean(scaled(term.total), term.count)
+            if isinstance(term, Mean)
+            else term * unboxed(scale)
+        )
 
     return jax.tree.map(scaled, loss, is_leaf=is_mean)

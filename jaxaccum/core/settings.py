@@ -12,12 +12,11 @@ import optax
 from jax.typing import DTypeLike
 
 from jaxaccum.base import arguments
-from jaxaccum.base.trees import PyTree
 from jaxaccum.core.loss_scale import DynamicLossScale, checked_scale
 from jaxaccum.parallel.layouts import AxisName, Layout, layout_of
 
 StepsSchedule = Callable[[jax.Array], chex.Numeric]
-Handler = Callable[[PyTree], PyTree] | optax.GradientTransformation
+Handler = Callable[[optax.Updates], optax.Updates] | optax.GradientTransformation
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -92,10 +91,12 @@ def checked_loss_scale(loss_scale: object) -> DynamicLossScale | float | None:
     return checked_scale("loss_scale", loss_scale, " Or pass DynamicLossScale() or None.")
 
 
-def checked_nonfinite(nonfinite: Any, loss_scale: object) -> str:
+def checked_nonfinite(nonfinite: object, loss_scale: object) -> str:
     if nonfinite is None:
         return "propagate" if loss_scale is None else "skip_window"
-    arguments.one_of("nonfinite", nonfinite, ("propagate", "skip_window", "skip_microbatch"))
+    nonfinite = arguments.one_of(
+        "nonfinite", nonfinite, ("propagate", "skip_window", "skip_microbatch")
+    )
     if nonfinite == "propagate" and isinstance(loss_scale, DynamicLossScale):
         raise ValueError(
             "nonfinite='propagate' cannot go with a DynamicLossScale, which overflows on purpose "

@@ -6,7 +6,7 @@ import jax
 import optax
 
 from jaxaccum.base import arguments
-from jaxaccum.base.trees import PyTree, nodes_of_type
+from jaxaccum.base.trees import PyTree, Tree, nodes_of_type
 from jaxaccum.core.buffer import clear_buffer
 
 
@@ -49,7 +49,7 @@ class AccumulationState(NamedTuple):
     last_grad_norm: jax.Array
 
 
-def is_state(node: PyTree) -> bool:
+def is_state(node: object) -> bool:
     return isinstance(node, AccumulationState)
 
 
@@ -75,7 +75,7 @@ def unboxed(field: PyTree) -> jax.Array:
     return jax.tree.leaves(field)[0]
 
 
-def reset(state: PyTree) -> PyTree:
+def reset(state: Tree) -> Tree:
     """Discards the open window. The optimizer's state, the loss scale and the totals stay.
 
     Args:

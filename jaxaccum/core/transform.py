@@ -100,7 +100,10 @@ def settings_of(tx: object, name: str = "tx") -> Update:
 
 
 def flush(
-    tx: optax.GradientTransformation, state: AccumulationState, params: PyTree, **extra: object
+    tx: optax.GradientTransformation,
+    state: AccumulationState,
+    params: optax.Params,
+    **extra: object,
 ) -> tuple[PyTree, AccumulationState]:
     """Closes the open window without a new gradient, dividing by the weight that it has seen.
 

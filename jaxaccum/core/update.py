@@ -61,7 +61,7 @@ def ready_for(
     return state
 
 
-def check_state(settings: Settings, state: object, params: PyTree) -> None:
+def check_state(settings: Settings, state: object, params: optax.Params | None) -> None:
     """Raises unless `state` was made with settings like these."""
     if not isinstance(state, AccumulationState):
         raise TypeError(
@@ -97,7 +97,7 @@ def check_state(settings: Settings, state: object, params: PyTree) -> None:
 def _passing_buffer(
     settings: Settings, grads: optax.Updates, params: optax.Params | None
 ) -> PyTree:
-    def zeros(grad: PyTree) -> jax.Array:  # The gradient of an integer has the type float0.
+    def zeros(grad: jax.Array) -> jax.Array:  # The gradient of an integer has the type float0.
         return jnp.zeros_like(grad) if trees.is_numeric(grad) else jnp.zeros(grad.shape, int)
 
     if params is None:

@@ -2,16 +2,16 @@
 
 import dataclasses
 import math
-from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 
 from jaxaccum.base import arguments, trees
 from jaxaccum.base.trees import PyTree
 from jaxaccum.gradients.contribution import WeightFn
-from jaxaccum.gradients.loss_function import LossFunction
+from jaxaccum.gradients.loss_function import LossFn, LossFunction
 from jaxaccum.gradients.terms import value_of
 from jaxaccum.gradients.value_and_grad import value_and_grad
 from jaxaccum.parallel import batches
@@ -74,17 +74,17 @@ class Equivalence:
 
 
 def check_equivalence(
-    loss_fn: Callable[..., PyTree],
-    params: PyTree,
+    loss_fn: LossFn,
+    params: optax.Params,
     batch: PyTree,
     /,
-    *args: PyTree,
+    *args: object,
     microbatch_size: int | None = None,
     weight_fn: WeightFn | None = None,
     has_aux: bool = False,
     has_state: bool = False,
     tolerance: float = 1e-4,
-    **kwargs: PyTree,
+    **kwargs: object,
 ) -> Equivalence:
     """Compares the accumulated gradient with the large batch's, and prints a verdict.
 
@@ -155,7 +155,7 @@ def check_equivalence(
     return verdict
 
 
-def _wide(x: PyTree) -> np.ndarray:
+def _wide(x: jax.Array) -> np.ndarray:
     """The elements as float64, with a complex number as two."""
     return np.asarray(x, complex if jnp.iscomplexobj(x) else float).ravel().view(float)
 

@@ -5,10 +5,12 @@ import math
 from collections.abc import Callable
 
 import jax
+import optax
 
 from jaxaccum.base import arguments, trees
 from jaxaccum.base.trees import PyTree
 from jaxaccum.gradients.contribution import WeightFn
+from jaxaccum.gradients.loss_function import LossFn
 from jaxaccum.gradients.value_and_grad import value_and_grad
 from jaxaccum.parallel import batches
 
@@ -27,17 +29,17 @@ def compiled_bytes(compiled: jax.stages.Compiled) -> int:
 
 
 def suggest_microbatch_size(
-    loss_fn: Callable[..., PyTree],
-    params: PyTree,
+    loss_fn: LossFn,
+    params: optax.Params,
     batch: PyTree,
     /,
-    *args: PyTree,
+    *args: object,
     memory_budget: float | None = None,
     headroom: float = 1.6,
     weight_fn: WeightFn | None = None,
     has_aux: bool = False,
     has_state: bool = False,
-    **kwargs: PyTree,
+    **kwargs: object,
 ) -> int:
     """Finds the largest `microbatch_size` that fits, from a few compilations.
 
@@ -116,7 +118,7 @@ def suggest_microbatch_size(
     return size
 
 
-def _is_array_or_shape(leaf: PyTree) -> bool:
+def _is_array_or_shape(leaf: object) -> bool:
     return trees.is_array(leaf) or isinstance(leaf, jax.ShapeDtypeStruct)
 
 

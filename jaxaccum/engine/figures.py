@@ -39,13 +39,13 @@ class Tally(NamedTuple):
     def figures(self, xp: ModuleType, if_empty: float) -> Figures:
         """The named terms and the metrics, computed with `numpy` or `jax.numpy`."""
 
-        def figure(total: PyTree) -> PyTree:
+        def figure(total: Mean | jax.Array) -> jax.Array:
             return mean_or(total, if_empty, xp) if isinstance(total, Mean) else total
 
         named = {f"loss/{name}": term for name, term in self.terms.items() if name}
         return {name: figure(total) for name, total in (named | self.metrics).items()}
 
-    def loss(self, xp: ModuleType, if_empty: float) -> PyTree:
+    def loss(self, xp: ModuleType, if_empty: float) -> jax.Array:
         """A term that covers nothing adds nothing."""
         totals = xp.stack([term.total for term in self.terms.values()])
         counts = xp.stack([term.count for term in self.terms.values()])
@@ -55,7 +55,7 @@ class Tally(NamedTuple):
 def host_sum(tallies: list[Tally]) -> Tally:
     """Adds in 64 bits, so that a long evaluation loses no digits."""
 
-    def add(path: trees.Path, *parts: np.ndarray) -> PyTree:
+    def add(path: trees.Path, *parts: np.ndarray) -> np.ndarray | np.number:
         if len(set(map(np.shape, parts))) > 1:
             raise ValueError(
                 f"The shape of the metric {paths.name_of(path[1:2])!r} differs between batches. "

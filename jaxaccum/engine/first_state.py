@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from numpy.typing import ArrayLike
 
 from jaxaccum.base import arguments, trees
-from jaxaccum.base.trees import PyTree
+from jaxaccum.base.trees import PyTree, Tree
 from jaxaccum.data.batch import Batch
 from jaxaccum.engine import sharing
 from jaxaccum.engine.frozen import untrained_part, with_named, with_trained
@@ -72,10 +72,10 @@ def _completed(setup: Setup, given: Variables, example: Batch | None, key: jax.A
     return variables
 
 
-def _copied(tree: PyTree) -> PyTree:
+def _copied(tree: Tree) -> Tree:
     """New arrays, strongly typed so that the first step compiles like the later ones."""
     return jax.tree.map(jnp.copy, trees.cast_like(tree, tree))
 
 
-def _strongly_typed(x: object) -> jax.Array:
+def _strongly_typed(x: object) -> object:
     return x if isinstance(x, jax.Array) and not x.weak_type else trees.cast_like(x, x)

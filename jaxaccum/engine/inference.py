@@ -22,8 +22,8 @@ def inference_params(state: EngineState) -> PyTree:
     return params
 
 
-def _averaged(state: optax.contrib.ScheduleFreeState, params: PyTree) -> PyTree:
-    def is_left_out(z: PyTree) -> bool:  # Frozen, or trained by another optimizer of a partition.
+def _averaged(state: optax.contrib.ScheduleFreeState, params: optax.Params) -> PyTree:
+    def is_left_out(z: object) -> bool:  # Frozen, or trained by another optimizer of a partition.
         return z is None or isinstance(z, optax.MaskedNode)
 
     def average(z: PyTree, param: PyTree) -> PyTree:

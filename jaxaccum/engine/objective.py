@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import optax
 
 from jaxaccum.base import randomness, trees
-from jaxaccum.base.totals import Weight
+from jaxaccum.base.totals import Mean, Weight
 from jaxaccum.base.trees import PyTree
 from jaxaccum.core.loss_scale import scale_loss
 from jaxaccum.engine import hooks
@@ -146,7 +146,7 @@ def _even_part(score: Score, pool: Layout) -> Score:
     if pool.is_single:
         return score
 
-    def once(metric: PyTree) -> PyTree:
+    def once(metric: Mean | jax.Array) -> Mean | jax.Array:
         if trees.is_numeric(metric) and not jnp.ndim(metric):
             return metric  # A plain mean goes by its weight.
         return jax.tree.map(lambda x: jnp.where(pool.index() == 0, x, 0), metric)

@@ -16,7 +16,7 @@ from jaxaccum.engine.scoring import ByCriterion
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class Setup:
     tx: Update
-    model: FunctionModel
+    model: FunctionModel[Any]
     freezing: Freezing
     scoring: ByCriterion
     hooks: tuple[Hook[Any], ...]

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import jax
+import optax
 
 from jaxaccum.base.trees import PyTree, is_traced
 from jaxaccum.core.state import AccumulationState
@@ -11,7 +12,7 @@ from jaxaccum.core.state import AccumulationState
 class Pending(NamedTuple):
     """A micro-batch between `backward` and `step`. With a mesh, it has a slice for each replica."""
 
-    grads: PyTree
+    grads: optax.Updates
     loss: jax.Array | None
     weight: jax.Array
 
@@ -30,7 +31,7 @@ class EngineState(NamedTuple):
         pending: The gradients between `backward` and `step`, and otherwise `None`.
     """
 
-    params: PyTree
+    params: optax.Params
     model_state: PyTree
     opt_state: AccumulationState
     key: jax.Array

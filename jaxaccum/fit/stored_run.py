@@ -2,12 +2,12 @@
 
 import contextlib
 import copy
+from typing import Any
 
 import jax
 import numpy as np
 
 from jaxaccum.base.totals import Mean, is_mean
-from jaxaccum.base.trees import PyTree
 from jaxaccum.checkpoints.format import Json
 from jaxaccum.data import loader_state
 from jaxaccum.data.position import Anchor, Fingerprint, Position
@@ -59,7 +59,7 @@ def from_json(run: Json) -> tuple[Progress, Position]:
 
 
 def _tally_as_json(tally: Tally) -> Json:
-    def plain(total: PyTree) -> Json:
+    def plain(total: Mean | np.ndarray) -> Json:
         if isinstance(total, Mean):
             return {"total": plain(total.total), "count": plain(total.count)}
         return total.tolist()
@@ -68,7 +68,7 @@ def _tally_as_json(tally: Tally) -> Json:
 
 
 def _tally_from_json(stored: Json) -> Tally:
-    def total(plain: Json) -> PyTree:
+    def total(plain: Json) -> Any:
         if isinstance(plain, dict):
             return Mean(total(plain["total"]), total(plain["count"]))
         return np.asarray(plain)

@@ -12,6 +12,7 @@ from typing import NamedTuple
 import chex
 import jax
 import jax.numpy as jnp
+import optax
 
 from jaxaccum.base import arguments, compat, totals, trees
 from jaxaccum.base.jaxprs import Program, Scope
@@ -22,6 +23,7 @@ from jaxaccum.core.buffer import seed_for
 from jaxaccum.gradients import model_state
 from jaxaccum.gradients.in_place import add_results
 from jaxaccum.gradients.places import Sum
+from jaxaccum.gradients.reductions import Kinds
 from jaxaccum.gradients.terms import Counts, Denominators, Loss, counts_of, may_be_padding, value_of
 
 WeightFn = Callable[[PyTree], chex.Numeric]
@@ -29,7 +31,7 @@ Totals = dict[str, Mean | jax.Array]  # Those of a batch are the sums of its par
 
 
 class Inputs(NamedTuple):
-    params: PyTree  # Its floating-point leaves are differentiated.
+    params: optax.Params  # Its floating-point leaves are differentiated.
     batch: PyTree
     state: PyTree  # The model's statistics and random streams.
     extra: PyTree  # Reaches every micro-batch whole, but with random keys of its own.
@@ -49,7 +51,7 @@ class Objective:
     evaluate: Callable[[Inputs], Outputs]
     weigh: Callable[[PyTree], Weight]  # Counts what the means of some rows cover.
     microbatch_size: int | None  # The rows that one replica computes at a time, or None for all.
-    aux_reduction: PyTree
+    aux_reduction: Kinds
     to_differentiate: Callable[[jax.Array], jax.Array] = jnp.asarray  # Such as a loss scale.
 
 
@@ -108,7 +110,7 @@ def of_whole(
 ) -> Contribution:
     """The contribution of rows that are computed at once. They may be a part of a batch."""
 
-    def forward(params: PyTree) -> _Pass:
+    def forward(params: optax.Params) -> _Pass:
         outputs = objective.evaluate(inputs._replace(params=params))
         counts = counts_of(outputs.loss, lambda: objective.weigh(inputs.batch))
         whole = denominators_for(counts)
@@ -147,7 +149,7 @@ def _total_of(metric: Mean | jax.Array, weight: Weight) -> Mean | jax.Array:
 
 
 def _add_gradient(
-    objective: Objective, forward: Callable[[PyTree], _Pass], params: PyTree, target: Target
+    objective: Objective, forward: Callable[[PyTree], _Pass], params: optax.Params, target: Target
 ) -> tuple[PyTree, _Pass]:
     trained, with_trained = trees.pick(params, trees.is_inexact)
     sums, with_sums = trees.pick(target.sums, trees.is_inexact)

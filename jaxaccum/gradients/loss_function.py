@@ -2,9 +2,10 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
+import optax
 
 from jaxaccum.base import arguments
 from jaxaccum.base.trees import PyTree
@@ -12,22 +13,29 @@ from jaxaccum.gradients.contribution import Inputs, Outputs
 from jaxaccum.gradients.reductions import with_summable_means
 from jaxaccum.gradients.terms import checked_loss
 
+# Takes the parameters, a batch and more. `has_aux` and `has_state` give the form of its result.
+LossFn = Callable[..., Any]
+
 
 class Arguments(NamedTuple):
     """What `loss_fn` takes after the batch and the model's state."""
 
-    args: tuple[PyTree, ...]
-    kwargs: dict[str, PyTree]
+    args: tuple[object, ...]
+    kwargs: dict[str, object]
 
 
 @dataclasses.dataclass(frozen=True)
 class LossFunction:
-    fn: Callable[..., PyTree]
+    fn: LossFn
     has_aux: bool
     has_state: bool
 
     def inputs(
-        self, params: PyTree, batch: PyTree, args: tuple[PyTree, ...], kwargs: dict[str, PyTree]
+        self,
+        params: optax.Params,
+        batch: PyTree,
+        args: tuple[object, ...],
+        kwargs: dict[str, object],
     ) -> Inputs:
         """Sorts the arguments of a call of `fn`."""
         if not self.has_state:
@@ -50,7 +58,7 @@ class LossFunction:
         loss = checked_loss(loss, "The loss", " loss_fn must return the mean over its rows.")
         return Outputs(loss, {}, with_summable_means(aux), state)
 
-    def pack(self, loss: PyTree, aux: PyTree, state: PyTree) -> PyTree:
+    def pack(self, loss: object, aux: PyTree, state: PyTree) -> PyTree:
         """The outputs in the form in which `fn` returns them."""
         if self.has_state:
             return loss, (aux, state) if self.has_aux else state

@@ -2,10 +2,11 @@
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
+import optax
 
 from jaxaccum.base import arguments, randomness, trees
 from jaxaccum.base.totals import share_of
@@ -15,13 +16,15 @@ from jaxaccum.gradients.scanning import scan_rows, varying_as
 from jaxaccum.parallel import batches
 from jaxaccum.parallel.layouts import SINGLE
 
+Result = TypeVar("Result")
+
 
 class Applied(NamedTuple):
     outputs: PyTree
     state: PyTree
 
 
-def microbatched(fn: Callable[..., PyTree], *, microbatch_size: int) -> Callable[..., PyTree]:
+def microbatched(fn: Callable[..., Result], *, microbatch_size: int) -> Callable[..., Result]:
     """Runs `fn` on a few rows at a time, forwards and backwards, and joins its outputs.
 
     Use it where the loss compares rows, as a contrastive loss does. `jax.grad` of any loss over the
@@ -47,7 +50,7 @@ def microbatched(fn: Callable[..., PyTree], *, microbatch_size: int) -> Callable
     size = arguments.positive_int("microbatch_size", microbatch_size)
 
     @functools.wraps(fn, updated=())
-    def in_parts(params: PyTree, batch: PyTree, /, *args: PyTree, **kwargs: PyTree) -> PyTree:
+    def in_parts(params: optax.Params, batch: PyTree, /, *args: object, **kwargs: object) -> Result:
         randomness.refuse_keys(params, "pass the rest after the batch")
 
         def apply(rows: PyTree, _: None, extra: PyTree) -> Applied:

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jaxaccum.base import trees
 from jaxaccum.base.randomness import Keys
 from jaxaccum.base.totals import Weight, weighted
-from jaxaccum.base.trees import PyTree
+from jaxaccum.base.trees import PyTree, Tree
 from jaxaccum.parallel.layouts import Layout
 
 
@@ -20,7 +20,7 @@ def is_usable(new: PyTree, old: PyTree, weight: Weight, loss: chex.Numeric) -> j
     return usable
 
 
-def with_statistics_if(usable: jax.Array, new: PyTree, old: PyTree) -> PyTree:
+def with_statistics_if(usable: jax.Array, new: Tree, old: PyTree) -> Tree:
     """Takes the new statistics only if `usable`. Counters and keys always move on."""
     return trees.map_inexact(lambda new, old: jnp.where(usable, new, old), new, old)
 
@@ -32,7 +32,7 @@ def split_streams(keys: Keys, layout: Layout) -> PyTree:
     return keys.rebuild([jnp.where(index == 0, key, own) for key, own in pairs])
 
 
-def merged(state: PyTree, weight: jax.Array, layout: Layout) -> PyTree:
+def merged(state: Tree, weight: jax.Array, layout: Layout) -> Tree:
     """One state for all replicas: statistics by `weight`, the rest as the first replica has it."""
     leaves, rebuild = trees.pick(state)
     if not leaves:

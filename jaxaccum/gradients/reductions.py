@@ -8,19 +8,20 @@ import jax.numpy as jnp
 
 from jaxaccum.base import arguments, trees
 from jaxaccum.base.totals import Mean, Weight, is_mean, summable, weighted
-from jaxaccum.base.trees import PyTree
+from jaxaccum.base.trees import PyTree, Tree
 from jaxaccum.parallel.batches import with_row_sharding
 from jaxaccum.parallel.layouts import Layout
 
+Kinds = str | object  # One of the four names, or a tree of them.
 _SUMMED = jax.tree.map(lambda _: "sum", Mean(0, 0))
 
 
-def check_kinds(aux_reduction: PyTree) -> None:
+def check_kinds(aux_reduction: Kinds) -> None:
     for path, kind in trees.named_leaves(aux_reduction, "aux_reduction", keep_none=True).items():
         arguments.one_of(path, kind, ("mean", "sum", "max", "concat"))
 
 
-def kinds_for(aux_reduction: PyTree, aux: PyTree) -> PyTree:
+def kinds_for(aux_reduction: Kinds, aux: PyTree) -> Kinds:
     """The kind of each leaf of `aux`. The total and the count of a `Mean` are always summed."""
     try:
         kinds = jax.tree.broadcast(aux_reduction, aux)
@@ -32,7 +33,7 @@ def kinds_for(aux_reduction: PyTree, aux: PyTree) -> PyTree:
     return jax.tree.map(lambda x: _SUMMED if is_mean(x) else x, kinds, is_leaf=is_mean)
 
 
-def with_summable_means(aux: PyTree) -> PyTree:
+def with_summable_means(aux: Tree) -> Tree:
     return jax.tree.map(lambda x: summable(x) if is_mean(x) else x, aux, is_leaf=is_mean)
 
 
@@ -81,7 +82,7 @@ class Joins:
     name: str
 
     @classmethod
-    def plan(cls, aux_reduction: PyTree, aux: PyTree, name: str = "aux") -> Self:
+    def plan(cls, aux_reduction: Kinds, aux: PyTree, name: str = "aux") -> Self:
         """`aux` has the shapes and dtypes for a full micro-batch."""
         reductions = jax.tree.map(Reduction, kinds_for(aux_reduction, aux), aux)
         return cls(reductions, name)

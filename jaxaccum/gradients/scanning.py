@@ -10,7 +10,7 @@ from jax.experimental.layout import Layout as MemoryLayout
 from jax.experimental.layout import with_layout_constraint
 
 from jaxaccum.base import compat, control, trees
-from jaxaccum.base.trees import Arrays, PyTree
+from jaxaccum.base.trees import Arrays, PyTree, Tree
 from jaxaccum.parallel import batches
 from jaxaccum.parallel.mesh import is_on_one_device
 
@@ -68,7 +68,7 @@ def varying_as(inputs: PyTree) -> Callable[[PyTree], PyTree]:
     return functools.partial(jax.tree.map, lambda x: compat.vary(x, axes))
 
 
-def without_copies(params: PyTree, index: jax.Array) -> PyTree:
+def without_copies(params: Tree, index: jax.Array) -> Tree:
     """The same parameters, of which an accelerator's compiler keeps no other form for the loop.
 
     A GPU's would keep a transposed copy of a tied embedding, unless its order in memory is fixed.

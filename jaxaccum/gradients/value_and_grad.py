@@ -6,13 +6,15 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import optax
 
 from jaxaccum.base import arguments, randomness, trees
 from jaxaccum.base.trees import PyTree
 from jaxaccum.core.buffer import new_buffer, scalar_dtype
 from jaxaccum.gradients import loop, reductions
 from jaxaccum.gradients.contribution import Inputs, Objective, Target, WeightFn, weigh_with
-from jaxaccum.gradients.loss_function import LossFunction
+from jaxaccum.gradients.loss_function import LossFn, LossFunction
+from jaxaccum.gradients.reductions import Kinds
 from jaxaccum.parallel import batches
 from jaxaccum.parallel.layouts import AxisName, Mapped, layout_of
 
@@ -23,16 +25,16 @@ class _Shared(NamedTuple):
     loss: jax.Array
     aux: PyTree
     state: PyTree
-    grads: PyTree
+    grads: optax.Updates
 
 
 def value_and_grad(
-    loss_fn: Callable[..., PyTree],
+    loss_fn: LossFn,
     *,
     microbatch_size: int,
     weight_fn: WeightFn | None = None,
     has_aux: bool = False,
-    aux_reduction: PyTree = "mean",
+    aux_reduction: Kinds = "mean",
     has_state: bool = False,
     axis_name: AxisName | None = None,
     mesh: jax.sharding.Mesh | None = None,
@@ -107,7 +109,7 @@ def value_and_grad(
 
     @functools.wraps(loss_fn, updated=())
     def grad_fn(
-        params: PyTree, batch: PyTree, /, *args: PyTree, **kwargs: PyTree
+        params: optax.Params, batch: PyTree, /, *args: object, **kwargs: object
     ) -> tuple[PyTree, PyTree]:
         inputs = loss.inputs(params, None, args, kwargs)
         batches.check_rows(batch)
@@ -124,7 +126,7 @@ def value_and_grad(
     return grad_fn
 
 
-def _sorted_aux(aux: PyTree, aux_reduction: PyTree) -> Mapped:
+def _sorted_aux(aux: PyTree, aux_reduction: Kinds) -> Mapped:
     """The outputs that all replicas share, and those that have a row for each row of the batch."""
     kinds = reductions.kinds_for(aux_reduction, aux)
     return Mapped(
@@ -133,7 +135,7 @@ def _sorted_aux(aux: PyTree, aux_reduction: PyTree) -> Mapped:
     )
 
 
-def _check_params(params: PyTree) -> None:
+def _check_params(params: optax.Params) -> None:
     randomness.refuse_keys(params, "pass the rest with has_state=True")
     if not any(map(trees.is_inexact, jax.tree.leaves(params))):
         raise TypeError(

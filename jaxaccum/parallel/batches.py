@@ -9,7 +9,7 @@ import numpy as np
 from jax.sharding import Mesh, PartitionSpec
 
 from jaxaccum.base import arguments, compat, trees
-from jaxaccum.base.trees import PyTree
+from jaxaccum.base.trees import PyTree, Tree
 from jaxaccum.parallel import mesh
 
 
@@ -65,7 +65,7 @@ def with_row_sharding(x: jax.Array, axes: str | tuple[str, ...] | None) -> jax.A
     return compat.reshard(x, sharding.update(spec=PartitionSpec(axes, *sharding.spec[1:])))
 
 
-def take_rows(batch: PyTree, start: int | jax.Array, size: int) -> PyTree:
+def take_rows(batch: Tree, start: int | jax.Array, size: int) -> Tree:
     """Rows `start` to `start + size`, spread over devices as the batch is."""
 
     def take(x: jax.Array) -> jax.Array:

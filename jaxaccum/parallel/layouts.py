@@ -15,10 +15,11 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import optax
 from jax.sharding import Mesh
 
 from jaxaccum.base import arguments, compat, trees
-from jaxaccum.base.trees import PyTree
+from jaxaccum.base.trees import PyTree, Tree
 from jaxaccum.parallel import batches, mesh
 
 AxisName = Hashable
@@ -44,7 +45,7 @@ class Layout:
         """The leading axes of an array that holds something for each replica."""
         return ()
 
-    def check_params(self, params: PyTree) -> None:
+    def check_params(self, params: optax.Params) -> None:
         """Raises unless each replica holds all of the parameters."""
 
     def check_batch(self, batch: PyTree) -> None:
@@ -57,7 +58,7 @@ class Layout:
         """The rows of a micro-batch that one replica computes."""
         return microbatch_size
 
-    def zeros_for_each(self, zeros: PyTree) -> PyTree:
+    def zeros_for_each(self, zeros: Tree) -> Tree:
         """A copy of `zeros` for each replica to add to."""
         return zeros
 
@@ -65,24 +66,24 @@ class Layout:
         """Calls `fn` on each replica. The methods below are for use inside it."""
         return fn(shared, split)
 
-    def unstacked(self, tree: PyTree) -> PyTree:
+    def unstacked(self, tree: Tree) -> Tree:
         """This replica's slice of a split argument that has one for each replica."""
         return tree
 
-    def stacked(self, tree: PyTree) -> PyTree:
+    def stacked(self, tree: Tree) -> Tree:
         """Makes `tree` this replica's slice of a split result."""
         return tree
 
     def index(self) -> jax.Array:
         return jnp.int32(0)
 
-    def total(self, tree: PyTree) -> PyTree:
+    def total(self, tree: Tree) -> Tree:
         return tree
 
     def maximum(self, x: jax.Array) -> jax.Array:
         return x
 
-    def gathered(self, tree: PyTree) -> PyTree:
+    def gathered(self, tree: Tree) -> Tree:
         """The rows of all replicas in their order, and the mean of each scalar."""
         return tree
 
@@ -90,7 +91,7 @@ class Layout:
         """The replicas' axes, if an enclosing `shard_map(check_vma=True)` tracks them."""
         return frozenset()
 
-    def as_own(self, tree: PyTree) -> PyTree:
+    def as_own(self, tree: Tree) -> Tree:
         """Tells `check_vma` that `tree` differs between the replicas."""
         return tree
 
@@ -103,7 +104,7 @@ class NamedAxis(Layout):
     def is_single(self) -> bool:
         return False
 
-    def zeros_for_each(self, zeros: PyTree) -> PyTree:
+    def zeros_for_each(self, zeros: Tree) -> Tree:
         try:
             return self.as_own(zeros)
         except ValueError:  # A state may be made outside the mapped function, and replicated.
@@ -118,7 +119,7 @@ class NamedAxis(Layout):
                 "Under plain jit, use mesh= instead."
             ) from None
 
-    def total(self, tree: PyTree) -> PyTree:
+    def total(self, tree: Tree) -> Tree:
         """Sums in at least float32. XLA merges the leaves of one dtype into one all-reduce."""
         wide = trees.map_inexact(lambda x: jnp.asarray(x, trees.widened(x)), tree)
         sums = jax.lax.psum(wide, self.axis)
@@ -127,7 +128,7 @@ class NamedAxis(Layout):
     def maximum(self, x: jax.Array) -> jax.Array:
         return jax.lax.pmax(x, self.axis)
 
-    def gathered(self, tree: PyTree) -> PyTree:
+    def gathered(self, tree: Tree) -> Tree:
         def gather(x: jax.Array) -> jax.Array:
             if not jnp.ndim(x):
                 return jax.lax.pmean(x, self.axis)
@@ -138,7 +139,7 @@ class NamedAxis(Layout):
     def checked_axes(self) -> frozenset[AxisName]:
         return compat.varying_axes(self.index())
 
-    def as_own(self, tree: PyTree) -> PyTree:
+    def as_own(self, tree: Tree) -> Tree:
         axes = self.checked_axes()
         return jax.tree.map(lambda x: compat.vary(x, axes), tree)
 
@@ -152,7 +153,7 @@ class Stacked(NamedAxis):
     def shape(self) -> tuple[int, ...]:
         return (self.devices.shape[self.axis],)
 
-    def check_params(self, params: PyTree) -> None:
+    def check_params(self, params: optax.Params) -> None:
         for path, leaf in trees.named_leaves(params, "params").items():
             if self.axis in jax.tree.leaves(mesh.spec_of(leaf)):
                 raise ValueError(
@@ -183,16 +184,16 @@ class Stacked(NamedAxis):
             )
         return microbatch_size // self.shape[0]
 
-    def zeros_for_each(self, zeros: PyTree) -> PyTree:
+    def zeros_for_each(self, zeros: Tree) -> Tree:
         return jax.tree.map(lambda x: mesh.stacked_zeros(x, self.devices, self.axis), zeros)
 
     def map(self, fn: Callable[[PyTree, PyTree], Mapped], shared: PyTree, split: PyTree) -> Mapped:
         return Mapped(*mesh.on_replicas(fn, self.devices, self.axis, shared, split))
 
-    def unstacked(self, tree: PyTree) -> PyTree:
+    def unstacked(self, tree: Tree) -> Tree:
         return jax.tree.map(lambda x: x[0] if trees.is_array(x) else x, tree)
 
-    def stacked(self, tree: PyTree) -> PyTree:
+    def stacked(self, tree: Tree) -> Tree:
         leaves, rebuild = trees.pick(tree, trees.is_numeric_or_key)
         return rebuild([jnp.asarray(x)[None] for x in leaves])
 

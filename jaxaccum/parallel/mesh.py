@@ -10,7 +10,7 @@ from jax.tree_util import Partial
 from jax.typing import ArrayLike
 
 from jaxaccum.base import compat, trees
-from jaxaccum.base.trees import Arrays, PyTree
+from jaxaccum.base.trees import Arrays, PyTree, Tree
 
 
 def is_explicit(mesh: Mesh, axis: str) -> bool:
@@ -23,7 +23,7 @@ def is_on_one_device(x: jax.Array) -> bool:
     return all(size == 1 or axis in devices.manual_axes for axis, size in devices.shape.items())
 
 
-def spec_of(leaf: PyTree) -> tuple[str | tuple[str, ...] | None, ...]:
+def spec_of(leaf: object) -> tuple[str | tuple[str, ...] | None, ...]:
     """What can be seen of the sharding of `leaf`. Under jit that is its Explicit axes alone."""
     sharding = getattr(jax.typeof(leaf) if trees.is_traced(leaf) else leaf, "sharding", None)
     return tuple(sharding.spec) if isinstance(sharding, NamedSharding) else ()
@@ -50,7 +50,7 @@ def mesh_of(tree: PyTree) -> Mesh | None:
     return next((mesh for mesh in meshes if isinstance(mesh, Mesh)), None)
 
 
-def replicate_loose(tree: PyTree, mesh: Mesh | None) -> PyTree:
+def replicate_loose(tree: Tree, mesh: Mesh | None) -> Tree:
     """Replicates over `mesh` the arrays that are on no mesh yet.
 
     A jitted step returns them so, and would compile a second time for what it returned.
@@ -58,24 +58,24 @@ def replicate_loose(tree: PyTree, mesh: Mesh | None) -> PyTree:
     if mesh is None:
         return tree
 
-    def is_loose(x: PyTree) -> bool:
+    def is_loose(x: object) -> bool:
         return trees.is_array(x) and not trees.is_traced(x) and mesh_of(x) is None
 
     arrays, rebuild = trees.pick(tree, is_loose)
     return rebuild([_put(x, NamedSharding(mesh, PartitionSpec())) for x in arrays])
 
 
-def placed_like(x: ArrayLike, like: PyTree) -> jax.Array:
+def placed_like(x: ArrayLike, like: jax.Array) -> jax.Array:
     """`x` with the sharding of `like`. Off a mesh it stays uncommitted, as fresh arrays are."""
     return jnp.asarray(x) if mesh_of(like) is None else _put(x, like.sharding)
 
 
-def _put(x: PyTree, sharding: NamedSharding) -> jax.Array:
+def _put(x: ArrayLike, sharding: jax.sharding.Sharding) -> jax.Array:
     # Not device_put, which compares the values of all processes, and finds NaN unequal.
     if trees.is_key(x):
         data = _put(jax.random.key_data(x), sharding)
         return jax.random.wrap_key_data(data, impl=jax.random.key_impl(x))
-    return jax.make_array_from_callback(x.shape, sharding, np.asarray(x).__getitem__)
+    return jax.make_array_from_callback(np.shape(x), sharding, np.asarray(x).__getitem__)
 
 
 def call_with_auto_axes(fn: Callable[..., jax.Array], *args: PyTree) -> jax.Array:

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from typing import ParamSpec, TypeVar
 
 import jax
 
@@ -9,14 +10,17 @@ from jaxaccum.base import arguments, randomness
 from jaxaccum.base.trees import PyTree
 from jaxaccum.parallel.layouts import Mapped, layout_of
 
+P = ParamSpec("P")
+Result = TypeVar("Result")
+
 
 def per_replica(
-    fn: Callable[..., PyTree],
+    fn: Callable[P, Result],
     mesh: jax.sharding.Mesh,
     mesh_axis: str = "data",
     *,
     batch_argnums: Sequence[int] = (1,),
-) -> Callable[..., PyTree]:
+) -> Callable[P, Result]:
     """Runs `fn(params, batch, ...)` on each replica's rows, and reduces nothing.
 
     Call the result under `jit`. Every replica gets the other arguments whole, except that each
@@ -56,7 +60,7 @@ def per_replica(
         return Mapped(None, layout.stacked(call(keys.tree_for(layout.index()))))
 
     @functools.wraps(fn, updated=())
-    def mapped(*args: PyTree, **kwargs: PyTree) -> PyTree:
+    def mapped(*args: P.args, **kwargs: P.kwargs) -> Result:
         if len(args) <= max(batch_argnums):
             raise TypeError(
                 f"The batch must be positional argument {max(batch_argnums)}, counting from 0, but "

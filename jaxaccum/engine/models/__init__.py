@@ -1,6 +1,7 @@
 """One pure interface to plain functions and to NNX, Linen and Equinox models."""
 
 import importlib
+from typing import Any
 
 from jaxaccum.base import arguments
 from jaxaccum.engine.frozen import Freezing, Frozen
@@ -11,7 +12,7 @@ from jaxaccum.engine.models.modes import Modes
 _ADAPTERS = {"flax.nnx": "nnx", "flax.linen": "linen", "equinox": "equinox"}
 
 
-def adapt(model: object, frozen: Frozen, *, switch_modes: bool) -> FunctionModel:
+def adapt(model: object, frozen: Frozen, *, switch_modes: bool) -> FunctionModel[Any]:
     is_nnx = arguments.is_from(model, "flax.nnx", "Module") and frozen is not None
     ties = importlib.import_module("flax.nnx").find_duplicates(model) if is_nnx else ()
     modes = Modes(switch_modes, Freezing(frozen, ties))

@@ -2,13 +2,16 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import jax
+import optax
 
 from jaxaccum.base.trees import PyTree
 from jaxaccum.engine.models.modes import Modes
 from jaxaccum.gradients.microbatched import Applied
+
+Module = TypeVar("Module", bound=Callable[..., Any])
 
 
 class Call(NamedTuple):
@@ -29,13 +32,13 @@ class Call(NamedTuple):
 
 
 class Variables(NamedTuple):
-    params: PyTree
+    params: optax.Params
     state: PyTree
 
 
 @dataclasses.dataclass(frozen=True)
-class FunctionModel:
-    model: Any
+class FunctionModel(Generic[Module]):
+    model: Module
     modes: Modes
 
     def init(self, given: Variables, inputs: Call | None, key: jax.Array) -> Variables:
@@ -48,18 +51,18 @@ class FunctionModel:
         inputs = inputs._replace(args=(variables.params, *inputs.args))
         return self._call(self.model, inputs, variables.state, key, training)
 
-    def export(self, variables: Variables) -> PyTree:
+    def export(self, variables: Variables) -> object:
         """The model for inference, in its library's own form."""
         key = jax.random.key(0)
         return lambda *args, **kwargs: self.apply(variables, Call(args, kwargs), key, False).outputs
 
     def _keywords(
-        self, fn: Callable[..., PyTree], inputs: Call, training: bool, **keys: PyTree
-    ) -> dict[str, PyTree]:
+        self, fn: Callable[..., object], inputs: Call, training: bool, **keys: object
+    ) -> dict[str, Any]:
         return self.modes.keywords(fn, len(inputs.args), training, **keys) | inputs.kwargs
 
     def _call(
-        self, fn: Callable[..., PyTree], inputs: Call, state: PyTree, key: jax.Array, training: bool
+        self, fn: Callable[..., object], inputs: Call, state: PyTree, key: jax.Array, training: bool
     ) -> Applied:
         """Calls a function that takes `state=` and returns the next one, if there is a state."""
         args, keywords = inputs.args, self._keywords(fn, inputs, training, key=key)

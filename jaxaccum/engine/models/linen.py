@@ -8,6 +8,7 @@ from typing import Any
 import flax.linen as nn
 import jax
 from flax import traverse_util
+from flax.linen.module import InterceptorContext
 
 from jaxaccum.base.trees import PyTree
 from jaxaccum.engine.frozen import Layer
@@ -22,7 +23,7 @@ from jaxaccum.engine.models.modes import mode_flags
 from jaxaccum.gradients.microbatched import Applied
 
 
-class Model(FunctionModel):
+class Model(FunctionModel[nn.Module]):
     def init(self, given: Variables, inputs: Call | None, key: jax.Array) -> Variables:
         collections = given.params
         if collections is None:
@@ -52,7 +53,7 @@ class Model(FunctionModel):
         kept = jax.tree.leaves(traverse_util.unflatten_dict(without_sown(old, new)))
         return Applied(outputs, jax.tree.unflatten(jax.tree.structure(variables.state), kept))
 
-    def export(self, variables: Variables) -> PyTree:
+    def export(self, variables: Variables) -> dict[str, PyTree]:
         return {"params": variables.params, **variables.state}
 
     def _new_collections(self, inputs: Call, key: jax.Array) -> dict[str, PyTree]:
@@ -67,7 +68,7 @@ class Model(FunctionModel):
         return {"params": variables.params, **traverse_util.unflatten_dict(kept)}
 
     def _apply(
-        self, variables: Variables, inputs: Call, key: jax.Array, training: bool, module: PyTree
+        self, variables: Variables, inputs: Call, key: jax.Array, training: bool, module: nn.Module
     ) -> Applied:
         keywords = self._keywords(module.__call__, inputs, training)
         # Linen falls back on the stream "params" for one that it is not given.
@@ -79,11 +80,11 @@ class Model(FunctionModel):
             )
         )
 
-    def _in_mode(self, positional: int, training: bool, *, only_unset: bool = False) -> PyTree:
+    def _in_mode(self, positional: int, training: bool, *, only_unset: bool = False) -> nn.Module:
         """The module, with the mode in those of its fields that no argument stands for."""
         keywords = self.modes.keywords(self.model.__call__, positional, training)
         overrides = self.modes.switches and not only_unset
-        changes = {
+        changes: dict[str, Any] = {
             name: mode_flags(training)[name]
             for name, given in _mode_fields(self.model).items()
             if name not in keywords and (overrides or given is None)
@@ -91,12 +92,12 @@ class Model(FunctionModel):
         return self.model.clone(**changes)
 
 
-def _mode_fields(module: PyTree) -> dict[str, bool | None]:
+def _mode_fields(module: nn.Module) -> dict[str, bool | None]:
     names = {field.name for field in dataclasses.fields(module)} & mode_flags(True).keys()
     return {name: getattr(module, name) for name in names}
 
 
-def _flag_name(context: Any) -> str | None:
+def _flag_name(context: InterceptorContext) -> str | None:
     """The inference flag of the layer whose call is intercepted, if it has one."""
     if context.method_name != "__call__":
         return None
@@ -105,10 +106,15 @@ def _flag_name(context: Any) -> str | None:
     return "deterministic" if isinstance(context.module, nn.Dropout) else None
 
 
-def _layers_in_inference(call: Callable[[PyTree], Applied], module: PyTree) -> set[Layer]:
+def _layers_in_inference(call: Callable[[nn.Module], Applied], module: nn.Module) -> set[Layer]:
     found = set()
 
-    def note(method: Callable[..., PyTree], args: PyTree, kwargs: PyTree, context: Any) -> PyTree:
+    def note(
+        method: Callable[..., object],
+        args: tuple[object, ...],
+        kwargs: dict[str, object],
+        context: InterceptorContext,
+    ) -> object:
         if name := _flag_name(context):
             flags = [getattr(context.module, name), kwargs.get(name), *args[1:2]]
             if any(flag is True for flag in flags):
@@ -121,8 +127,12 @@ def _layers_in_inference(call: Callable[[PyTree], Applied], module: PyTree) -> s
 
 
 def _keep_in_inference(
-    paths: set[str], method: Callable[..., PyTree], args: PyTree, kwargs: PyTree, context: Any
-) -> PyTree:
+    paths: set[str],
+    method: Callable[..., object],
+    args: tuple[object, ...],
+    kwargs: dict[str, object],
+    context: InterceptorContext,
+) -> object:
     name = _flag_name(context)
     if name is None or "/".join(context.module.path) not in paths:
         return method(*args, **kwargs)

@@ -1,9 +1,10 @@
 """Flax NNX modules as models."""
 
+from typing import Any
+
 import jax
 from flax import nnx
 
-from jaxaccum.base.trees import PyTree
 from jaxaccum.engine.frozen import Layer
 from jaxaccum.engine.models.function import (
     Call,
@@ -17,7 +18,7 @@ from jaxaccum.gradients.microbatched import Applied
 _INFERENCE_FLAGS = "use_running_average", "deterministic"
 
 
-class Model(FunctionModel):
+class Model(FunctionModel[Any]):
     def init(self, given: Variables, inputs: Call | None, key: jax.Array) -> Variables:
         params, state = nnx.state(self.model, nnx.Param, ...)
         return Variables(
@@ -26,23 +27,23 @@ class Model(FunctionModel):
         )
 
     def apply(self, variables: Variables, inputs: Call, key: jax.Array, training: bool) -> Applied:
-        model = self._for_training(variables) if training else self.export(variables)
+        model: Any = self._for_training(variables) if training else self.export(variables)
         keys = {"key": key, "rngs": nnx.Rngs(key)}
         outputs = model(*inputs.args, **self._keywords(model.__call__, inputs, training, **keys))
         old, new = (dict(nnx.to_flat_state(x)) for x in (variables.state, nnx.state(model)))
         return Applied(outputs, nnx.from_flat_state(without_sown(old, new)))
 
-    def export(self, variables: Variables) -> PyTree:
+    def export(self, variables: Variables) -> nnx.Module:
         model = self._as_given(variables)
         if self.modes.switches:
             model.eval()
         return model
 
-    def _as_given(self, variables: Variables) -> PyTree:
+    def _as_given(self, variables: Variables) -> nnx.Module:
         # The map makes new Variables, which the model may change.
         return nnx.merge(nnx.graphdef(self.model), *jax.tree.map(lambda x: x, variables))
 
-    def _for_training(self, variables: Variables) -> PyTree:
+    def _for_training(self, variables: Variables) -> nnx.Module:
         model = self._as_given(variables)
         if not self.modes.switches:
             return model
