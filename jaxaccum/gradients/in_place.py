@@ -226,8 +226,11 @@ def _checkpoint(eqn: Equation, places: Places, zeros: set[core.Var]) -> Split | 
     flags = guarded if isinstance(guarded, tuple) else (guarded,) * len(eqn.invars)
 
     def run_body(operands: Values, sums: Sums) -> Values:
-        held = iter(control.barrier([x for x, flag in zip(operands, flags) if flag]))
-        operands = [next(held) if flag else x for x, flag in zip(operands, flags)]
+        # The forward pass cannot share a loop's own entries, and a barrier would copy them.
+        entries = set(map(id, sums.entries))
+        guards = [flag and id(x) not in entries for x, flag in zip(operands, flags)]
+        held = iter(control.barrier([x for x, guard in zip(operands, guards) if guard]))
+        operands = [next(held) if guard else x for x, guard in zip(operands, guards)]
         return _run_body(eqn.params["jaxpr"], operands, places, sums)
 
     return Split([], run_body, places)
@@ -274,7 +277,9 @@ def _scan(eqn: Equation, places: Places, zeros: set[core.Var]) -> Split | None:
 
         def one_pass(carried: PyTree, scanned: PyTree) -> tuple[PyTree, Values]:
             (arrays, carry), (position, entries) = carried, scanned
-            inner = sums.for_pass(arrays, position)
+            # Unless XLA sees one opaque position, it reads and writes an entry in two kernels.
+            (position,) = control.barrier([position])
+            inner = sums.for_pass(arrays, position, entries if eqn.params["unroll"] == 1 else ())
             entry_places = [place and place.then(Entry(position)) for place in in_loop]
             results = _run_body(
                 body, [*constants, *carry, *entries], summed_in_loop + entry_places, inner

@@ -1,7 +1,7 @@
 """Places in a list of sums, and adding to them."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import chex
@@ -30,12 +30,17 @@ class Entry(NamedTuple):
     """One entry along the first axis."""
 
     position: jax.Array
+    keeps_axis: bool = False
 
     def get(self, whole: jax.Array) -> jax.Array:
-        return jax.lax.dynamic_index_in_dim(whole, self.position, keepdims=False)
+        return jax.lax.dynamic_index_in_dim(
+            whole, self.position, keepdims=self.keeps_axis, allow_negative_indices=False
+        )
 
     def put(self, whole: jax.Array, part: jax.Array) -> jax.Array:
-        return jax.lax.dynamic_update_index_in_dim(whole, part, self.position, 0)
+        return jax.lax.dynamic_update_index_in_dim(
+            whole, part, self.position, 0, allow_negative_indices=False
+        )
 
 
 class Block(NamedTuple):
@@ -90,8 +95,11 @@ class Sums:
 
     by_index: dict[int, Sum]
     zero: jax.Array
+    entries: Sequence[jax.Array] = ()  # What the present pass of a loop has sliced from its stacks.
 
-    def for_pass(self, arrays: dict[int, jax.Array], position: jax.Array) -> "Sums":
+    def for_pass(
+        self, arrays: dict[int, jax.Array], position: jax.Array, entries: Sequence[jax.Array]
+    ) -> "Sums":
         """The sums within one pass of a loop, which rounds with noise of its own."""
 
         def own(index: int) -> Sum:
@@ -99,7 +107,7 @@ class Sums:
             seed = None if total.seed is None else mixed(total.seed, position)
             return total._replace(array=arrays[index], seed=seed)
 
-        return Sums({index: own(index) for index in arrays}, self.zero)
+        return Sums({index: own(index) for index in arrays}, self.zero, entries)
 
     @property
     def arrays(self) -> dict[int, jax.Array]:
@@ -111,6 +119,8 @@ class Sums:
         while steps and isinstance(last := steps[-1], Rearranged):
             value = last.restore(value)
             steps.pop()
+        if steps and isinstance(last := steps[-1], Entry):  # A GPU would copy it to drop its axis.
+            steps[-1], value = last._replace(keeps_axis=True), jnp.expand_dims(value, 0)
         place = Place(place.sum_index, tuple(steps))
         total = self.by_index[place.sum_index]
         term = total.admitted(value)
