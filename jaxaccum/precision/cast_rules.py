@@ -44,8 +44,9 @@ def is_cast(eqn: Equation, policy: Policy) -> bool:
     """Whether `eqn` is a matrix product or a convolution that the policy changes."""
     if eqn.primitive.name not in _PRODUCTS or (policy.only_heads and not _is_in(HEAD_SCOPE, eqn)):
         return False
-    operands = _types(eqn.invars[:2])
-    if not operands | _types(eqn.outvars) <= _FLOATS or operands == {policy.dtype.name}:
+    operands, results = _types(eqn.invars[:2]), _types(eqn.outvars)
+    # With half operands and a float32 result, the backward products would still be float32.
+    if not operands | results <= _FLOATS or operands | results == {policy.dtype.name}:
         return False
     precision = eqn.params["precision"]
     defaults = (None, jax.lax.Precision.DEFAULT, *(() if "float32" in operands else _PRESETS))
