@@ -14,7 +14,7 @@ from jaxaccum.gradients.scanning import varying_as
 from jaxaccum.losses.tiles import Head, Tiling, statistics
 from jaxaccum.parallel import mesh
 
-_TOKENS_PER_CHUNK = 1024
+_TOKENS_PER_CHUNK = 2048  # Each chunk makes a pass over the embedding and its gradient.
 
 
 def linear_cross_entropy(
@@ -44,7 +44,7 @@ def linear_cross_entropy(
         softcap: Makes the logits `softcap * tanh(logits / softcap)`.
         label_smoothing: The share of the target that is spread evenly, as in `optax.smooth_labels`.
         z_loss: Adds this times the squared log-sum-exp of each token's logits.
-        chunk_size: The most tokens at a time, by default 1,024. It need not divide their number.
+        chunk_size: The most tokens at a time, by default 2,048. It need not divide their number.
         dtype: The type in which the products run. The default is that of `autocast`, or else that
             of `hidden`. The logits, their log-sum-exp and the sums of gradients are float32.
 
