@@ -1,4 +1,4 @@
-"""How long saving a state of 1 GiB holds up `fit`, and the host memory that it takes."""
+"""How long saving a state holds up `fit`, and the host memory that it takes."""
 
 import resource
 import statistics
@@ -19,17 +19,17 @@ from benchmarks.harness import table
 GIB = 2**30
 
 
-def engine_and_state() -> tuple[jaxaccum.Engine, Any]:
-    """The parameters, AdamW's two moments and the buffer take a quarter of a GiB each."""
+def engine_and_state(gib: int) -> tuple[jaxaccum.Engine, Any]:
+    """The parameters, AdamW's two moments and the buffer take a quarter of the state each."""
     engine = jaxaccum.Engine(
         lambda params, x: sum(w[0, 0] for w in params) * x, workloads.ours(steps=2), jnp.mean
     )
-    return engine, jax.block_until_ready(engine.init([jnp.ones((2048, 2048))] * 16))
+    return engine, jax.block_until_ready(engine.init([jnp.ones((2048, 2048 * gib))] * 16))
 
 
-def seconds_blocked(folder: str) -> list[float]:
+def seconds_blocked(folder: str, gib: int) -> list[float]:
     """The pause between two batches with a save between them, and a save that is waited for."""
-    engine, state = engine_and_state()
+    engine, state = engine_and_state(gib)
     marks: list[float] = []
 
     def batches() -> Iterator[Any]:
@@ -52,9 +52,9 @@ def peak_gib() -> float:
     return peak / (GIB if sys.platform == "darwin" else GIB / 1024)
 
 
-def extra_memory(folder: str) -> None:
+def extra_memory(folder: str, gib: int) -> None:
     """Prints by how much a save, or the restore of a run, raises this process's peak."""
-    engine, state = engine_and_state()
+    engine, state = engine_and_state(gib)
     jaxaccum.save_checkpoint(f"{folder}/../warm", [0.0])
     state, _ = engine.fit(state, [(jnp.ones(1), None)] * 2, progress=False)
     before = peak_gib()
@@ -62,23 +62,24 @@ def extra_memory(folder: str) -> None:
     print(peak_gib() - before)
 
 
-def main() -> None:
+def measure(gib: int, repeats: int) -> list[Any]:
     runs = []
-    for _ in range(5):
+    for _ in range(repeats):
         with tempfile.TemporaryDirectory() as folder:
-            runs.append(seconds_blocked(folder))
-    blocked, waited = map(statistics.median, zip(*runs))
-    table(
-        ["Seconds that fit waits", "Seconds for a whole save", "Ratio"],
-        [[blocked, waited, blocked / waited]],
-    )
+            runs.append(seconds_blocked(folder, gib))
     with tempfile.TemporaryDirectory() as folder:
         # Through a shell that forks, since a direct child would inherit this process's peak.
-        script = '"$0" -m benchmarks.checkpoints "$1"; exit $?'
-        command = ["sh", "-c", script, sys.executable, f"{folder}/run"]
+        script = '"$0" -m benchmarks.checkpoints "$1" "$2"; exit $?'
+        command = ["sh", "-c", script, sys.executable, f"{folder}/run", str(gib)]
         extra = [float(subprocess.check_output(command, text=True)) for _ in range(2)]
-    table(["Extra host GiB to save", "Extra host GiB to resume"], [extra])
+    return [gib, *map(statistics.median, zip(*runs)), *extra]
+
+
+def main() -> None:
+    seconds = ["Seconds that fit waits", "Seconds for a whole save"]
+    header = ["GiB", *seconds, "Extra host GiB to save", "Extra host GiB to resume"]
+    table(header, (measure(*case) for case in [(1, 5), (4, 1)]))
 
 
 if __name__ == "__main__":
-    extra_memory(sys.argv[1])
+    extra_memory(sys.argv[1], int(sys.argv[2]))

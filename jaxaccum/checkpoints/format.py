@@ -5,10 +5,13 @@ one writes, so nothing here waits for another process.
 """
 
 import contextlib
+import dataclasses
+import functools
 import json
+import math
 import pathlib
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Container, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -19,6 +22,9 @@ from jaxaccum.checkpoints.errors import CheckpointError
 
 VERSION = 2
 Json = Any
+# A state up to this size is held whole on the host. Colab's has 12 GB, and a T4 holds 15.
+MOST_BYTES_HELD = 2 * 2**30
+_BYTES_AT_ONCE = 2**28  # Of a larger state, unless one array is larger still.
 _SECONDS_FOR_A_SAVE = 24 * 3600  # Orbax's own limit is too short for a slow mounted folder.
 
 
@@ -29,15 +35,27 @@ class Digest(NamedTuple):
     dtype: str
     crc32: int
 
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * jnp.dtype(self.dtype).itemsize
+
 
 def digest(array: np.ndarray) -> Digest:
     crc32 = zlib.crc32(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
     return Digest(array.shape, array.dtype.name, crc32)
 
 
+@dataclasses.dataclass(frozen=True)
+class Deferred:
+    """An array of a large state. It comes to the host only for the moment that it is needed."""
+
+    digest: Digest
+    fetch: Callable[[], np.ndarray]
+
+
 class Leaf(NamedTuple):
     path: str
-    array: np.ndarray | Digest
+    array: np.ndarray | Deferred | Digest
     was_on_host: bool  # It was a NumPy or Python number, so JAX had not narrowed its type.
 
 
@@ -51,7 +69,7 @@ class _Unshared(np.ndarray):
 def write(path: pathlib.Path, leaves: list[Leaf], run: Json) -> None:
     """Orbax writes under a temporary name, and renames the checkpoint when it is complete."""
     entries: list[Json] = []
-    arrays: dict[str, np.ndarray] = {}
+    arrays: dict[str, Deferred] = {}
     first_uses: dict[int, int] = {}
     for index, (name, array, was_on_host) in enumerate(leaves):
         if isinstance(array, Digest):
@@ -59,11 +77,11 @@ def write(path: pathlib.Path, leaves: list[Leaf], run: Json) -> None:
         elif (first := first_uses.setdefault(id(array), index)) != index:
             entry = {**entries[first], "same_as": first}
         else:
-            entry = digest(array)._asdict()
-            if (
-                array.size
-            ):  # Orbax refuses an empty array, and the manifest says all there is to it.
-                arrays[str(index)] = array.view(_Unshared)
+            if isinstance(array, np.ndarray):
+                array = Deferred(digest(array), array.view)
+            entry = array.digest._asdict()
+            if all(array.digest.shape):  # Orbax refuses an empty array, which the manifest covers.
+                arrays[str(index)] = array
         entries.append({**entry, "path": name, "host": was_on_host})
     manifest = {
         "format": "jaxaccum",
@@ -97,37 +115,84 @@ def read_manifest(path: pathlib.Path) -> Json:
 
 
 def read_leaves(path: pathlib.Path, manifest: Json) -> list[Leaf]:
-    with _reading(path, "is damaged"), _checkpointer() as (args, checkpointer):
+    """The leaves, with every checksum verified. The larger ones of a large state are deferred."""
+    entries = manifest["leaves"]
+    with _reading(path, "is damaged"):
+        digests = [Digest(tuple(x["shape"]), x["dtype"], x["crc32"]) for x in entries]
+        stored = [i for i, x in enumerate(entries) if "same_as" not in x and not x.get("left_out")]
+    groups = [stored]
+    if sum(digests[index].nbytes for index in stored) > MOST_BYTES_HELD:
+        groups = _in_groups({index: digests[index] for index in stored})
+    arrays: dict[int, np.ndarray | Deferred] = dict(_read_arrays(path, entries, groups[0]))
+    for group in groups[1:]:
+        _read_arrays(path, entries, group)  # Damage must show before the old state is given up.
+        for index in group:
+            fetch = functools.partial(_read_array, path, entries, index)
+            arrays[index] = Deferred(digests[index], fetch)
+    # Version 1 narrowed every number as JAX does, and has no "host".
+    return [
+        Leaf(x["path"], arrays.get(x.get("same_as", i), digests[i]), x.get("host", False))
+        for i, x in enumerate(entries)
+    ]
+
+
+def _read_array(path: pathlib.Path, entries: list[Json], index: int) -> np.ndarray:
+    return _read_arrays(path, entries, [index])[index]
+
+
+def _read_arrays(
+    path: pathlib.Path, entries: list[Json], indices: list[int]
+) -> dict[int, np.ndarray]:
+    wanted = {str(index) for index in indices}
+    with _reading(path, "is damaged"), _checkpointer(wanted) as (args, checkpointer):
         stored = checkpointer.restore(path, args.Composite(arrays=args.PyTreeRestore()))["arrays"]
-        leaves: list[Leaf] = []
-        for index, entry in enumerate(manifest["leaves"]):
-            array: np.ndarray | Digest = Digest(
-                tuple(entry["shape"]), entry["dtype"], entry["crc32"]
-            )
-            if "same_as" in entry:
-                array = leaves[entry["same_as"]].array
-            elif not entry.get("left_out"):
-                values = stored.pop(str(index)) if all(entry["shape"]) else []
-                array = np.asarray(values, jnp.dtype(entry["dtype"])).reshape(entry["shape"])
-                if digest(array).crc32 != entry["crc32"]:
-                    raise ValueError(f"the checksum of {entry['path']} is wrong")
-            # Version 1 narrowed every number as JAX does, and has no "host".
-            leaves.append(Leaf(entry["path"], array, entry.get("host", False)))
-    return leaves
+        arrays = {}
+        for index in indices:
+            entry = entries[index]
+            values = stored.pop(str(index)) if all(entry["shape"]) else []
+            arrays[index] = np.asarray(values, jnp.dtype(entry["dtype"])).reshape(entry["shape"])
+            if digest(arrays[index]).crc32 != entry["crc32"]:
+                raise ValueError(f"the checksum of {entry['path']} is wrong")
+    return arrays
+
+
+def _in_groups(digests: dict[int, Digest]) -> list[list[int]]:
+    """The indices in groups that may be on the host at once, with the smallest arrays first."""
+    groups, size = [list[int]()], 0
+    for index in sorted(digests, key=lambda index: digests[index].nbytes):
+        size += digests[index].nbytes
+        if size > _BYTES_AT_ONCE and groups[-1]:
+            groups, size = [*groups, []], digests[index].nbytes
+        groups[-1].append(index)
+    return groups
 
 
 @contextlib.contextmanager
-def _checkpointer() -> Iterator[tuple[Any, Any]]:
-    """Orbax's module of arguments, and a checkpointer for this process alone."""
+def _checkpointer(wanted: Container[str] = ()) -> Iterator[tuple[Any, Any]]:
+    """Orbax's module of arguments, and a checkpointer that reads only the `wanted` arrays."""
     import orbax.checkpoint as ocp  # Slow to import, and most runs save nothing.
 
-    class OneAtATime(ocp.type_handlers.NumpyHandler):
-        """Reading all arrays at once would hold most of them twice."""
+    class FewAtATime(ocp.type_handlers.NumpyHandler):
+        """Orbax's own handler would hold all arrays at once, and most of them twice."""
+
+        async def serialize(self, values: Any, infos: Any, args: Any = None) -> list[Any]:
+            for group in _in_groups({index: x.digest for index, x in enumerate(values)}):
+                writes = await super().serialize(
+                    [values[i].fetch().view(_Unshared) for i in group],
+                    [infos[i] for i in group],
+                    args and [args[i] for i in group],
+                )
+                while writes:
+                    writes.pop().result()
+            return []
 
         async def deserialize(self, infos: Any, args: Any = None) -> list[np.ndarray]:
             arrays: list[np.ndarray] = []
             for index, info in enumerate(infos):
-                arrays += await super().deserialize([info], args and [args[index]])
+                if info.name in wanted:
+                    arrays += await super().deserialize([info], args and [args[index]])
+                else:
+                    arrays.append(np.empty(0))
             return arrays
 
     process = jax.process_index()
@@ -135,7 +200,7 @@ def _checkpointer() -> Iterator[tuple[Any, Any]]:
     handlers = ocp.handlers.DefaultCheckpointHandlerRegistry()
     # No jax.Array is saved, but Orbax warns if it has no handler for one.
     types = ocp.type_handlers.create_type_handler_registry(
-        (np.ndarray, OneAtATime()), (jax.Array, ocp.type_handlers.ArrayHandler())
+        (Deferred, FewAtATime()), (jax.Array, ocp.type_handlers.ArrayHandler())
     )
     # Compression would hold a second copy of the state in memory, and floats hardly shrink.
     arrays = ocp.PyTreeCheckpointHandler(

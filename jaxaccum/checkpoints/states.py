@@ -1,6 +1,7 @@
 """From a state on the devices to the leaves of a checkpoint, and back."""
 
 import collections
+import functools
 import pathlib
 from collections.abc import Mapping
 
@@ -13,7 +14,7 @@ from jaxaccum.base import arguments, paths, trees
 from jaxaccum.base.trees import PyTree, Tree
 from jaxaccum.checkpoints import format
 from jaxaccum.checkpoints.errors import CheckpointError
-from jaxaccum.checkpoints.format import Digest, Json, Leaf
+from jaxaccum.checkpoints.format import Deferred, Digest, Json, Leaf
 from jaxaccum.core.folding import folded_like
 from jaxaccum.parallel import mesh
 
@@ -26,28 +27,34 @@ class Digests:
 
     def of(self, array: jax.Array) -> Digest:
         if id(array) not in self.known:
-            # JAX would keep the host's copy of the array itself for as long as that lives.
-            passing = jnp.copy(array) if isinstance(array, jax.Array) else array
-            self.known[id(array)] = array, format.digest(_on_host(passing))
+            self.known[id(array)] = array, format.digest(_in_passing(array))
         return self.known[id(array)][1]
 
 
 def leaves_of(state: PyTree, left_out: Mapping[int, Digest]) -> list[Leaf]:
-    """A copy of `state` on the host, without the arrays whose ids are in `left_out`."""
-    leaves, copies = [], dict[int, np.ndarray | Digest](left_out)
+    """A copy of `state` on the host, without the arrays whose ids are in `left_out`.
+
+    The arrays of a large state are deferred, and so must not change until they are written.
+    """
+    stored = {id(x): x for x in trees.pick(state, trees.is_array)[0] if id(x) not in left_out}
+    # Several processes gather each array together, so the one that writes cannot do that later.
+    is_large = sum(x.nbytes for x in stored.values()) > format.MOST_BYTES_HELD
+    defers = is_large and all(map(trees.is_visible, stored.values()))
+    leaves, copies = [], dict[int, np.ndarray | Deferred | Digest](left_out)
     for path, leaf in paths.with_names(state):
         data = jax.random.key_data(leaf) if trees.is_key(leaf) else leaf
         if not trees.is_numeric(data):
             raise TypeError(f"state holds {arguments.describe(leaf)} at {path}. Save only arrays.")
         is_on_host = not isinstance(data, jax.Array)
         if is_on_host or id(leaf) not in copies:
-            copies[id(leaf)] = _on_host(data)
+            fetch = functools.partial(_in_passing, data)
+            copies[id(leaf)] = Deferred(format.digest(fetch()), fetch) if defers else on_host(data)
         leaves.append(Leaf(path, copies[id(leaf)], is_on_host))
     return leaves
 
 
 def read_on_host(path: pathlib.Path, manifest: Json, like: PyTree, shared: PyTree = None) -> PyTree:
-    """The saved state, checked against `like` and with its structure.
+    """The saved state, checked against `like` and with its structure. Some arrays may be deferred.
 
     It has `like`'s own arrays for those that were left out, and for those among `shared` that are
     the same as the saved ones.
@@ -68,20 +75,37 @@ def placed(state: Tree, like: PyTree) -> Tree:
     leaves, structure = jax.tree.flatten(state)
     del state
     for index, target in enumerate(jax.tree.leaves(like)):
+        leaves[index] = fetched(leaves[index])
         is_there = leaves[index] is target and isinstance(target, jax.Array)
         if not is_there and not _is_wide(leaves[index].dtype):  # JAX would cut a wide number off.
             leaves[index] = jax.block_until_ready(mesh.placed_like(leaves[index], target))
     return jax.tree.unflatten(structure, leaves)
 
 
-def _on_host(x: object) -> np.ndarray:
+def fetched(state: Tree) -> Tree:
+    """`state`, with its deferred arrays read."""
+    return jax.tree.map(lambda x: x.fetch() if isinstance(x, Deferred) else x, state)
+
+
+def _in_passing(x: object) -> np.ndarray:
+    """The values of `x`, for use before it changes."""
+    if not isinstance(x, jax.Array) or (_is_on_cpu(x) and len(x.devices()) == 1):
+        return np.asarray(x)
+    # JAX would keep the host's copy of the array itself for as long as that lives.
+    return on_host(jnp.copy(x))
+
+
+def _is_on_cpu(x: jax.Array) -> bool:
+    return all(device.platform == "cpu" for device in x.devices())
+
+
+def on_host(x: object) -> np.ndarray:
     if not isinstance(x, jax.Array):
         return np.array(x)
     if not x.is_fully_addressable:
         return np.array(multihost_utils.process_allgather(x, tiled=True))
     # On a CPU, np.asarray is a view of memory that the next step overwrites. Elsewhere it copies.
-    is_on_cpu = all(device.platform == "cpu" for device in x.devices())
-    return np.array(x) if is_on_cpu else np.asarray(x)
+    return np.array(x) if _is_on_cpu(x) else np.asarray(x)
 
 
 def _is_wide(dtype: np.dtype) -> bool:
@@ -106,7 +130,9 @@ def _matched(saved: list[Leaf], wanted: list[tuple[str, PyTree]], shared: set[in
             arrays.append(like)
         else:
             array = _typed_like(leaf, like)
-            is_same = id(like) in shared and digests.of(like) == format.digest(array)
+            is_same = id(like) in shared and digests.of(like) == (
+                array.digest if isinstance(array, Deferred) else format.digest(array)
+            )
             arrays.append(like if is_same else array)
     if extra := [path for path, left in by_path.items() if left]:
         raise ValueError(f"it has {extra[0]}, for which there is no place.{_hint(extra[0])}")
@@ -115,8 +141,14 @@ def _matched(saved: list[Leaf], wanted: list[tuple[str, PyTree]], shared: set[in
 
 def _typed_like(leaf: Leaf, like: PyTree) -> PyTree:
     array: PyTree = leaf.array
+    if isinstance(array, Deferred):
+        needed = getattr(like, "shape", None), str(getattr(like, "dtype", None))
+        if array.digest[:2] == needed:
+            return array
+        array = array.fetch()  # It has to be converted or folded, or does not fit.
     if trees.is_key(like) and array.dtype == np.uint32:
-        return jax.random.wrap_key_data(array, impl=jax.random.key_impl(like))
+        impl = jax.random.key_impl(jnp.zeros((), like.dtype))  # `like` may be only a shape.
+        return jax.random.wrap_key_data(array, impl=impl)
     dtype = like.dtype if trees.is_key(like) else jnp.result_type(like)
     if array.dtype == dtype:
         return array

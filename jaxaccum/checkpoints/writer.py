@@ -12,7 +12,7 @@ from jax.experimental import multihost_utils
 
 from jaxaccum.checkpoints import folder, format
 from jaxaccum.checkpoints.errors import CheckpointError
-from jaxaccum.checkpoints.format import Json, Leaf
+from jaxaccum.checkpoints.format import Deferred, Json, Leaf
 
 logger = logging.getLogger("jaxaccum")
 
@@ -47,14 +47,15 @@ class Writer:
         keep: int | None,
         spared: str | None,
     ) -> None:
-        """Returns at once. The checksums, writing and deleting happen afterwards."""
+        """Returns at once and writes afterwards, unless the arrays are still the state's own."""
         if jax.process_index() != 0:
             self.running = concurrent.futures.Future()
             self.running.set_result(None)
             return
+        must_wait = any(isinstance(leaf.array, Deferred) for leaf in leaves)
         pool = concurrent.futures.ThreadPoolExecutor(1, "jaxaccum-checkpoint")
         self.running = pool.submit(_save, path, leaves, run, keep, spared)
-        pool.shutdown(wait=False)
+        pool.shutdown(wait=must_wait)
 
     def raise_if_failed(self) -> None:
         """Returns at once if a save is still under way."""

@@ -12,9 +12,9 @@ import optax
 from jax.typing import DTypeLike
 from numpy.typing import ArrayLike
 
-from jaxaccum.base import arguments
+from jaxaccum.base import arguments, paths
 from jaxaccum.base.trees import PyTree
-from jaxaccum.checkpoints.states import leaves_of
+from jaxaccum.checkpoints.states import on_host
 from jaxaccum.data.batch import Batch, as_arrays
 from jaxaccum.data.padding import Padding
 from jaxaccum.data.windows import nonempty
@@ -149,7 +149,7 @@ class StepwiseEngine:
         The arguments are those of `get_model`. `init(trained_params=...)` takes the result back.
         """
         trained = self._setup.freezing.trained(self._to_use(state, params))
-        return {leaf.path: np.asarray(leaf.array) for leaf in leaves_of(trained, {})}
+        return {name: on_host(leaf) for name, leaf in paths.with_names(trained)}
 
     def memory(self, state: EngineState, batch: object) -> Memory:
         """Compiles what `fit` would run, and tells what it needs on each device.

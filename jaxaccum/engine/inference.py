@@ -15,6 +15,13 @@ def with_chosen_params(state: EngineState) -> EngineState:
     return state
 
 
+def for_inference(state: EngineState) -> EngineState:
+    """`state` without the large arrays that `inference_params` does not read."""
+    averages = trees.nodes_of_type(state.opt_state.inner_state, optax.contrib.ScheduleFreeState)
+    inner_state = [found._replace(base_optimizer_state=None) for found in averages]
+    return state._replace(opt_state=state.opt_state._replace(buffer=None, inner_state=inner_state))
+
+
 def inference_params(state: EngineState) -> PyTree:
     params = state.params
     for found in trees.nodes_of_type(state.opt_state.inner_state, optax.contrib.ScheduleFreeState):

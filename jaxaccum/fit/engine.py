@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from jaxaccum.base import arguments
-from jaxaccum.checkpoints.states import placed
+from jaxaccum.checkpoints.states import fetched, placed
 from jaxaccum.data.epochs import Epochs, Loader
 from jaxaccum.engine import sharing
 from jaxaccum.engine.engine import StepwiseEngine
-from jaxaccum.engine.inference import inference_params
+from jaxaccum.engine.inference import for_inference, inference_params
 from jaxaccum.engine.models.function import Variables
 from jaxaccum.engine.state import EngineState, check_state
 from jaxaccum.fit.evaluation import Evaluation
@@ -72,6 +72,7 @@ class Engine(StepwiseEngine):
         """
         check_state(state, allow_donated=True)
         best = read_best(checkpoint_dir, state, sharing.parted(self._setup, state).base)
+        best = fetched(for_inference(best))
         variables = Variables(inference_params(best), best.model_state)
         return self._setup.model.export(
             placed(variables, Variables(state.params, state.model_state))
