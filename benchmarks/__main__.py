@@ -12,6 +12,7 @@ GROUPS = [
     "fusing",
     "compilation",
     "precision",
+    "bfloat16",
     "microbatching",
     "losses",
     "replicas",

@@ -1,10 +1,12 @@
 """Prints the compiled memory of training steps on a chip, beside that with optax."""
 
 import argparse
+import dataclasses
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import jax
+import jax.numpy as jnp
 
 import jaxaccum
 from benchmarks.harness import table
@@ -61,6 +63,29 @@ def lora(chip: Chip) -> None:
     table(["LoRA", "fit: GiB", "Its parameters: GiB"], [["3B", *(x / GIB for x in sizes)]])
 
 
+def bfloat16(chip: Chip) -> None:
+    model, tx = models.smollm2_1_7b(chip.half), steps.eight_bytes()
+    in_float32 = dataclasses.replace(model, dtype=jnp.float32)
+    ways = {
+        "A fused step": lambda: steps.under_autocast(chip, tx, model, fused=True),
+        "fit": lambda: steps.fit(chip, model, tx=tx),
+        "MultiSteps, bfloat16": lambda: steps.under_autocast(
+            chip, steps.MULTISTEPS, model, fused=False
+        ),
+        "MultiSteps, float32": lambda: steps.under_autocast(
+            chip, steps.MULTISTEPS, in_float32, fused=False
+        ),
+    }
+
+    def gib(way: Callable[[], steps.Need]) -> float | str:
+        try:
+            return way().total / GIB
+        except jax.errors.JaxRuntimeError as error:  # A TPU's compiler refuses what does not fit.
+            return str(error)[:18]
+
+    table(["1.7 billion parameters", "GiB"], ([name, gib(way)] for name, way in ways.items()))
+
+
 def autocast(chip: Chip) -> None:
     model = models.keeping_activations()
     losses = jaxaccum.autocast(model.tiled_loss, chip.half), model.tiled_loss
@@ -69,7 +94,7 @@ def autocast(chip: Chip) -> None:
 
 
 def main() -> None:
-    tables = {fn.__name__: fn for fn in (reference, unrolled, largest, lora, autocast)}
+    tables = {fn.__name__: fn for fn in (reference, unrolled, largest, bfloat16, lora, autocast)}
     parser = argparse.ArgumentParser(prog="python -m chips", description=__doc__)
     parser.add_argument("chips", nargs="+", choices=CHIPS)
     parser.add_argument(

@@ -1,9 +1,11 @@
 """The longest sequence and the largest decoder that fit a chip."""
 
+import dataclasses
 import math
 from collections.abc import Callable
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from chips import steps
@@ -18,6 +20,12 @@ WAYS: dict[str, Way] = {
         steps.whole_step(chip, steps.ours(), model, tiled=True, fused=True).total
     ),
     "fit, tiled loss": steps.accumulating,
+    "A fused step in bfloat16, tiled loss": lambda chip, model: (
+        steps.under_autocast(chip, steps.eight_bytes(), _in_bfloat16(model), fused=True).total
+    ),
+    "MultiSteps in bfloat16, tiled loss": lambda chip, model: (
+        steps.under_autocast(chip, steps.MULTISTEPS, _in_bfloat16(model), fused=False).total
+    ),
     "MultiSteps, tiled loss": lambda chip, model: (
         steps.whole_step(chip, steps.MULTISTEPS, model, tiled=True).total
     ),
@@ -25,6 +33,10 @@ WAYS: dict[str, Way] = {
         steps.whole_step(chip, steps.MULTISTEPS, model).total
     ),
 }
+
+
+def _in_bfloat16(model: Decoder) -> Decoder:
+    return dataclasses.replace(model, dtype=jnp.bfloat16)
 
 
 def longest_sequence(chip: Chip, way: Way) -> int:

@@ -154,3 +154,9 @@ def keeping_activations() -> Decoder:
     """A float32 decoder of GPT-2's size, whose activations are not rematerialised."""
     sizes = {"vocabulary": 50257, "width": 768, "inner": 2048, "depth": 12, "tokens": 1024}
     return Decoder(jnp.float32, rematerialised=False, **sizes)
+
+
+def smollm2_1_7b(half: Any) -> Decoder:
+    """The shape of SmolLM2-1.7B, with bfloat16 parameters."""
+    sizes = {"vocabulary": 49152, "width": 2048, "inner": 8192, "depth": 24, "tokens": 1024}
+    return Decoder(half, jnp.bfloat16, **sizes)

@@ -24,8 +24,8 @@ class Need(NamedTuple):
     hlo: str
 
 
-def ours(**options: Any) -> Any:
-    return jaxaccum.GradientAccumulation(ADAMW, STEPS, **{"clip_norm": 1.0, **options})
+def ours(optimizer: Any = ADAMW, **options: Any) -> Any:
+    return jaxaccum.GradientAccumulation(optimizer, STEPS, **{"clip_norm": 1.0, **options})
 
 
 def overhead(total: int, params: Any) -> float:
@@ -77,14 +77,26 @@ def optax_split(loss_fn: Any) -> Any:
     return optax.microbatch(jax.value_and_grad(loss_fn), argnums=1, microbatch_size=1)
 
 
+def eight_bytes() -> Any:
+    """The transform for bfloat16 parameters, with the loss scale that a T4 needs."""
+    scale = jaxaccum.DynamicLossScale()
+    return ours(jaxaccum.in_bfloat16(ADAMW), buffer_dtype=jnp.bfloat16, loss_scale=scale)
+
+
+def under_autocast(chip: Chip, tx: Any, model: Decoder, *, fused: bool) -> Need:
+    """One micro-step with the tiled loss, for a model that casts nothing itself."""
+    loss_fn = jaxaccum.autocast(dataclasses.replace(model, half=jnp.float32).tiled_loss, chip.half)
+    return training_step(chip, tx, jax.value_and_grad(loss_fn), model.params, model.batch(1), fused)
+
+
 def colab_engine(
-    model: Decoder, head: Any = None, buffer_dtype: Any = None, **options: Any
+    model: Decoder, head: Any = None, tx: Any = None, **options: Any
 ) -> jaxaccum.Engine:
-    """A float32 model under autocast, with token weights, a dynamic scale and the tiled loss."""
+    """A model under autocast, with token weights, a dynamic scale and the tiled loss."""
     in_float32 = dataclasses.replace(model, half=jnp.float32)
     return jaxaccum.Engine(
         lambda params, tokens: (in_float32.hidden(params, tokens), params["embedding"]),
-        ours(loss_scale=jaxaccum.DynamicLossScale(), buffer_dtype=buffer_dtype),
+        tx or ours(loss_scale=jaxaccum.DynamicLossScale()),
         head or model.tiled_head,
         batch_fn=lambda batch: (batch["tokens"], (batch["labels"], batch["mask"])),
         weight_fn=count_tokens,
@@ -105,9 +117,9 @@ def fit(chip: Chip, model: Decoder, **options: Any) -> Need:
     return Need(plan.total, overhead(plan.total, model.params), plan.hlo)
 
 
-def accumulating(chip: Chip, model: Decoder) -> int:
+def accumulating(chip: Chip, model: Decoder, **options: Any) -> int:
     """The bytes of `fit`'s accumulating program, which is the one that grows with the tokens."""
-    engine = colab_engine(model)
+    engine = colab_engine(model, **options)
     lowered = engine._programs.accumulate.lower(*engine_arguments(chip, engine, model))
     return compile_lowered(chip, lowered).total
 

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import pytest
 from hlo import waits
 
+import jaxaccum
 from chips import steps
 from chips.compilers import compile_for, compile_lowered
 from chips.models import Decoder, size_of, with_lora
@@ -36,7 +37,8 @@ def test_a_frozen_base_is_not_copied(chip):
 @pytest.mark.only("T4")
 def test_a_bfloat16_buffer_is_added_to_in_place(chip):
     model = Decoder(chip.half)
-    engine = steps.colab_engine(model, buffer_dtype=jnp.bfloat16)
+    tx = steps.ours(loss_scale=jaxaccum.DynamicLossScale(), buffer_dtype=jnp.bfloat16)
+    engine = steps.colab_engine(model, tx=tx)
     lowered = engine._programs.lowered_for_fit(*steps.engine_arguments(chip, engine, model))
     # The buffer saves 0.5, but the tied embedding's terms are first summed in float32, for 0.26.
     total = compile_lowered(chip, lowered["accumulating"]).total

@@ -1,6 +1,7 @@
 """The memory of a fused step under the chips' compilers."""
 
 import pytest
+from hlo import kernels_in
 
 from chips import steps
 from chips.models import Decoder
@@ -18,3 +19,22 @@ def test_with_the_plain_loss_it_needs_no_more_than_multisteps(chip):
     model = Decoder(chip.half)
     fused = steps.whole_step(chip, steps.ours(), model, fused=True)
     assert fused.total <= steps.whole_step(chip, steps.MULTISTEPS, model).total
+
+
+@pytest.mark.only("T4")
+def test_an_open_window_makes_no_needless_pass_over_memory(chip):
+    model = Decoder(chip.half)
+    hlo = steps.whole_step(chip, steps.ours(), model, tiled=True, fused=True).hlo
+    kernels = [op for op in kernels_in(hlo) if not op.in_branch]
+
+    def writing(*shape):
+        return [op for op in kernels if f"f32[{','.join(map(str, shape))}]" in op.result]
+
+    width, inner = model.width, model.inner
+    # Each of the three stacks of that size is written only where a layer's term is added.
+    stacks = writing(model.depth, width, inner) + writing(model.depth, inner, width)
+    assert len(stacks) == 3 and all(op.in_loop for op in stacks)
+    # Neither a layer's weights nor its entry of the sum are copied.
+    assert not writing(width, inner) + writing(1, width, inner)
+    # The tokens make one chunk, so the embedding is read once forwards and once backwards.
+    assert writing(model.tokens, 4096) and not writing(model.tokens // 2, 4096)

@@ -27,6 +27,7 @@ from jaxaccum.gradients.value_and_grad import value_and_grad
 from jaxaccum.losses.cross_entropy import linear_cross_entropy
 from jaxaccum.parallel.per_replica import per_replica
 from jaxaccum.precision.autocast import autocast, full_precision
+from jaxaccum.precision.bfloat16 import in_bfloat16
 
 if TYPE_CHECKING:
     from jaxaccum.adapters.cell import AccumulationCell
@@ -62,6 +63,7 @@ __all__ = [
     "from_multisteps",
     "full_precision",
     "fuse",
+    "in_bfloat16",
     "linear_cross_entropy",
     "microbatched",
     "per_replica",

@@ -13,6 +13,7 @@ class Operation(NamedTuple):
     in_branch: bool  # Under a condition: in a branch, or in a loop of zero or one pass.
     in_loop: bool  # In a loop that counts its passes, as a scan does.
     is_branch: bool
+    result: str
     text: str
 
 
@@ -32,7 +33,7 @@ def operations(hlo):
             elements = sum(math.prod(map(int, filter(None, s.split(",")))) for s in shapes)
             loop = kind == "while" and counts_passes(line)
             branch = kind in ("conditional", "while") and not loop
-            yield Operation(kind, elements, in_branch, in_loop, branch, line)
+            yield Operation(kind, elements, in_branch, in_loop, branch, result, line)
             for called in set(re.findall(r"%([\w.\-]+)", line)) & bodies.keys():
                 yield from visit(called, in_branch or branch, in_loop or loop)
 
@@ -42,6 +43,12 @@ def operations(hlo):
 def waits(hlo):
     """How many conditions every call has to decide. For each, a GPU's host waits."""
     return sum(op.is_branch and not op.in_branch for op in operations(hlo))
+
+
+def kernels_in(hlo):
+    """The operations that write to memory, without the insides of fusions."""
+    hollow = re.sub(r"(calls|to_apply)=%[\w.\-]+", "", hlo)
+    return [op for op in operations(hollow) if op.kind in ("fusion", "copy", "custom-call")]
 
 
 def collectives_in(hlo):

@@ -29,12 +29,44 @@ def mixed(seed: chex.Numeric, *numbers: chex.Numeric) -> jax.Array:
 
 def to_bfloat16(x: jax.Array, seed: jax.Array) -> jax.Array:
     """Rounds float32 values up or down at random. One that bfloat16 can hold stays as it is."""
-    positions = jnp.uint32(0)
-    for axis, length in enumerate(x.shape):
-        along = jax.lax.broadcasted_iota(jnp.uint32, x.shape, axis)
-        positions = positions * np.uint32(length) + along
     plain = jax.lax.stop_gradient(x)
-    bits = jax.lax.bitcast_convert_type(plain, jnp.uint32) + (mixed(seed, positions) & _LOW_BITS)
-    rounded = jax.lax.bitcast_convert_type(bits & ~_LOW_BITS, jnp.float32)
-    # The zero that is added carries the derivative of x.
-    return jnp.where(jnp.isfinite(x), rounded + (x - plain), x).astype(jnp.bfloat16)
+    return _with_slope_of(x, _cut_off(plain, _noise(x.shape, seed) & _LOW_BITS))
+
+
+def update_for(param: jax.Array, update: jax.Array, seed: jax.Array) -> jax.Array:
+    """A bfloat16 update whose sum with a bfloat16 `param` is `param + update` on average.
+
+    That sum is rounded to the nearest, and not every difference of two bfloat16 numbers is one
+    itself. So this finds two updates whose rounded sums enclose the target, and draws between them.
+    """
+    old, wanted = jax.lax.stop_gradient((param.astype(jnp.float32), update))
+    down = _floor(_floor(old + wanted) - old)
+    up = -_floor(_floor(-old - wanted) + old)
+    # XLA would drop a cast to bfloat16 and back.
+    least, most = (jax.lax.reduce_precision(old + x, 8, 7) - old for x in (down, up))
+    uniform = (_noise(update.shape, seed) >> 8).astype(jnp.float32) * 2.0**-24
+    return _with_slope_of(update, jnp.where(uniform * (most - least) < wanted - least, up, down))
+
+
+def _noise(shape: tuple[int, ...], seed: jax.Array) -> jax.Array:
+    positions = jnp.uint32(0)
+    for axis, length in enumerate(shape):
+        along = jax.lax.broadcasted_iota(jnp.uint32, shape, axis)
+        positions = positions * np.uint32(length) + along
+    return mixed(seed, positions)
+
+
+def _cut_off(x: jax.Array, carry: jax.Array) -> jax.Array:
+    """Adds `carry` to the digits that bfloat16 lacks, away from zero, and then drops them."""
+    bits = jax.lax.bitcast_convert_type(x, jnp.uint32) + carry
+    return jax.lax.bitcast_convert_type(bits & ~_LOW_BITS, jnp.float32)
+
+
+def _floor(x: jax.Array) -> jax.Array:
+    return _cut_off(x, jnp.where(x < 0, _LOW_BITS, np.uint32(0)))
+
+
+def _with_slope_of(x: jax.Array, rounded: jax.Array) -> jax.Array:
+    """`rounded` as bfloat16, with the derivative of `x`, and with its NaN and infinities."""
+    zero = x - jax.lax.stop_gradient(x)
+    return jnp.where(jnp.isfinite(x), rounded + zero, x).astype(jnp.bfloat16)

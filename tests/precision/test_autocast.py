@@ -294,7 +294,7 @@ def test_a_product_of_half_operands_with_a_float32_result_is_half_backwards_too(
         return jnp.dot(x, w, preferred_element_type=jnp.float32).sum()
 
     w, x = jnp.full((4, 4), 300, jnp.float16), jnp.full((2, 4), 300, jnp.float16)
-    grad_fn = jax.jit(jax.value_and_grad(jaxaccum.autocast(loss_fn, jnp.float16), (0, 1)))
+    grad_fn = jax.jit(jax.value_and_grad(autocast(loss_fn, jnp.float16), (0, 1)))
     lines = grad_fn.lower(w, x).as_text().splitlines()
     operands = [line.split(" : ")[-1].split("->")[0] for line in lines if "dot_general" in line]
     assert len(operands) == 3 and not any("f32" in types for types in operands)

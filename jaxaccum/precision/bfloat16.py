@@ -1,0 +1,145 @@
+"""`in_bfloat16`: an optimizer that stores in bfloat16 and computes in float32."""
+
+import zlib
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from jaxaccum.base import arguments, compat, jaxprs, paths, trees
+from jaxaccum.base.trees import Arrays, Tree
+from jaxaccum.core import rounding
+from jaxaccum.core.settings import is_transformation
+from jaxaccum.core.update import Update
+
+
+class Bfloat16State(NamedTuple):
+    roundings: jax.Array  # The updates so far, which seed the noise. `count` is the optimizer's.
+    inner_state: optax.OptState
+
+
+def in_bfloat16(optimizer: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:
+    """Keeps an optimizer's moments in bfloat16, and lets bfloat16 parameters learn.
+
+    The optimizer computes in float32. Its moments, and the new values of bfloat16 parameters, are
+    then rounded up or down at random, so that even the smallest change arrives on average. The
+    noise needs no key, and is the same in a resumed run.
+
+    Args:
+        optimizer: An optax transformation. It must be the whole chain, because whatever changed
+            the updates afterwards would undo the rounding.
+
+    Returns:
+        An optax transformation, for use alone or inside `GradientAccumulation`. Its `update` needs
+        the parameters.
+
+    Example:
+        >>> tx, params = jaxaccum.in_bfloat16(optax.sgd(1e-4)), jnp.ones(100_000, jnp.bfloat16)
+        >>> updates, _ = tx.update(jnp.ones_like(params), tx.init(params), params)
+        >>> round(float(optax.apply_updates(params, updates).mean(dtype=jnp.float32)), 4)
+        0.9999
+    """
+    if not is_transformation(optimizer):
+        raise TypeError(
+            "optimizer must be an optax transformation such as optax.adamw(1e-3), "
+            f"got {arguments.describe(optimizer)}."
+        )
+    if isinstance(optimizer.update, Update):
+        raise TypeError("The order is GradientAccumulation(in_bfloat16(optimizer), steps).")
+    inner = optax.with_extra_args_support(optimizer)
+
+    def init(params: optax.Params) -> Bfloat16State:
+        arrays, with_arrays = trees.pick(params)
+        # In one compiled call, the float32 moments never exist.
+        return jax.jit(lambda arrays: _first_state(inner, with_arrays(arrays)))(arrays)
+
+    def update(
+        grads: optax.Updates,
+        state: Bfloat16State,
+        params: optax.Params | None = None,
+        **extra: object,
+    ) -> tuple[optax.Updates, Bfloat16State]:
+        if params is None and any(map(_is_bfloat16, jax.tree.leaves(grads))):
+            raise ValueError("in_bfloat16 needs the parameters: update(grads, state, params).")
+        updates, inner_state = inner.update(*_widened((grads, state.inner_state, params)), **extra)
+        inner_state = _rounded(inner_state, state.inner_state, 2 * state.roundings, _as_stored)
+        if params is not None:
+            updates = _rounded(updates, params, 2 * state.roundings + 1, _as_update)
+        return updates, Bfloat16State(state.roundings + 1, inner_state)
+
+    return optax.GradientTransformationExtraArgs(init, update)
+
+
+def _is_bfloat16(leaf: object) -> bool:
+    return trees.is_array(leaf) and leaf.dtype == jnp.bfloat16
+
+
+def _widened(tree: Tree) -> Tree:
+    return trees.map_inexact(lambda x: jnp.asarray(x, trees.widened(x)), tree)
+
+
+def _rounded(
+    new: Tree,
+    old: Tree,
+    turn: jax.Array,
+    round_leaf: Callable[[jax.Array, jax.Array, jax.Array], jax.Array],
+) -> Tree:
+    """Maps `round_leaf(new, old, seed)`, with a seed for each name and turn."""
+    names = (name for name, _ in paths.with_names(new))
+
+    def with_seed(x: jax.Array | None, before: jax.Array) -> jax.Array | None:
+        if x is None:
+            return None
+        name = zlib.crc32(next(names).encode())
+        return round_leaf(x, before, rounding.mixed(jnp.uint32(name), turn))
+
+    return trees.map_with_none(with_seed, new, old)
+
+
+def _as_stored(new: jax.Array, old: jax.Array, seed: jax.Array) -> jax.Array:
+    if _is_bfloat16(old):
+        return rounding.to_bfloat16(jnp.asarray(new, jnp.float32), seed)
+    return jnp.asarray(new, old.dtype) if trees.is_array(old) and trees.is_inexact(old) else new
+
+
+def _as_update(update: jax.Array, param: jax.Array, seed: jax.Array) -> jax.Array:
+    if not _is_bfloat16(param):
+        return update
+    return rounding.update_for(param, jnp.asarray(update, jnp.float32), seed)
+
+
+def _first_state(optimizer: optax.GradientTransformation, params: optax.Params) -> Bfloat16State:
+    # Given bfloat16 parameters, inject_hyperparams would store b2=0.999 as 1.
+    arrays, with_arrays = trees.pick(params)
+    state = optimizer.init(_widened(params))
+    copies = _made_of(arrays, lambda arrays: optimizer.init(_widened(with_arrays(arrays))))
+    by_path = dict(jax.tree.leaves_with_path(params))
+
+    def stored(path: trees.Path, x: jax.Array, is_copy: bool) -> jax.Array:
+        # An array that goes with a parameter ends in its path and its shape.
+        start = next((i for i in range(len(path) + 1) if path[i:] in by_path), None)
+        if start is None or jnp.result_type(x) != jnp.float32 or not jnp.ndim(x):
+            return x
+        param, fields = by_path[path[start:]], paths.name_of(path[:start]).split("/")
+        if x.shape[-jnp.ndim(param) :] != jnp.shape(param) or "hyperparams" in fields:
+            return x
+        # L-BFGS starts its copy as zeros.
+        dtype = param.dtype if is_copy or fields[-1] == "params" else jnp.bfloat16
+        # The select gives it the parameter's sharding, which zeros do not have under jit.
+        return jnp.where(False, param.astype(dtype), x.astype(dtype))
+
+    state = jax.tree.map_with_path(stored, state, trees.with_leaves(state, copies))
+    return Bfloat16State(jnp.zeros((), jnp.int32), state)
+
+
+def _made_of(arrays: Arrays, fn: Callable[[Arrays], object]) -> list[bool]:
+    """For each leaf of `fn(arrays)`, whether it depends on their values."""
+    jaxpr = jax.make_jaxpr(fn)(arrays)
+    equations, results = jaxprs.Program.of(jaxpr)
+    following = set(compat.open_jaxpr(jaxpr).invars)
+    for eqn in equations:
+        if not following.isdisjoint(jaxprs.variables(eqn.invars)):
+            following.update(eqn.outvars)
+    return [not following.isdisjoint(jaxprs.variables([atom])) for atom in results]
