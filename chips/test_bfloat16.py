@@ -1,5 +1,6 @@
 """1.7 billion parameters fit a T4 with `in_bfloat16`."""
 
+import jax
 import pytest
 
 from chips import steps
@@ -7,7 +8,11 @@ from chips.compilers import compile_for, on_one
 from chips.limits import USABLE
 from chips.models import size_of, smollm2_1_7b
 
-pytestmark = [pytest.mark.only("T4"), pytest.mark.filterwarnings("error:fuse")]
+pytestmark = [
+    pytest.mark.only("T4"),
+    pytest.mark.filterwarnings("error:fuse"),
+    pytest.mark.skipif(jax.__version__ != "0.7.2", reason="The manual claims this for Colab."),
+]
 
 
 def test_a_fused_step(chip):
