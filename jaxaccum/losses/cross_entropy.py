@@ -101,7 +101,7 @@ def _mean_loss(
     weights = jnp.where(is_valid | (weights == 0), weights, jnp.nan)
 
     head = head._replace(hidden=head.hidden.reshape(len(labels), -1))
-    found = statistics(tiling, *varying_as((head, weights))((head, labels)))
+    found = statistics(tiling.fitted_to(head.hidden), *varying_as((head, weights))((head, labels)))
     found = jax.tree.map(lambda x: jnp.where(weights == 0, 0, x), found)
     target = found.of_label
     if smoothing is not None:

@@ -16,7 +16,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxaccum.base import compat, trees
-from jaxaccum.parallel.batches import take_rows
+from jaxaccum.parallel.batches import with_whole_rows
+from jaxaccum.parallel.mesh import is_on_one_device
 from jaxaccum.precision.cast_rules import FULL_PRECISION_SCOPE, HEAD_SCOPE
 
 Carry = TypeVar("Carry")
@@ -47,10 +48,24 @@ class _Span(NamedTuple):
     is_new: jax.Array  # False where an earlier span has been.
 
     def take(self, tree: trees.PyTree) -> trees.PyTree:
-        return take_rows(tree, self.start, len(self.positions))
+        """These rows of each array. On a mesh, every device gets all of them."""
+
+        def rows(x: jax.Array) -> jax.Array:
+            if len(x) == len(self.positions):
+                return x
+            if is_on_one_device(x):
+                return jax.lax.dynamic_slice_in_dim(x, self.start, len(self.positions))
+            # To slice a sharded axis, XLA would gather all of it.
+            return with_whole_rows(x.at[self.positions].get(mode="promise_in_bounds"))
+
+        return jax.tree.map(rows, tree)
 
     def added(self, whole: jax.Array, rows: jax.Array) -> jax.Array:
         """`whole` with `rows` added here. Adding in place recognises this as a term of a sum."""
+        if len(rows) == len(whole):
+            return whole + rows
+        if not is_on_one_device(rows):  # XLA would gather all of `whole` to address a block.
+            return whole.at[self.positions].add(with_whole_rows(rows), mode="promise_in_bounds")
         numbers = jax.lax.ScatterDimensionNumbers(tuple(range(whole.ndim)), (), (0,))
         return jax.lax.scatter_add(
             whole, self.start[None], rows, numbers, indices_are_sorted=True, unique_indices=True
@@ -62,6 +77,18 @@ class Tiling:
     chunk_size: int
     softcap: float | None
     dtype: np.dtype | None  # Of the products' operands. None leaves it to `hidden` and `autocast`.
+    block_size: int = _WORDS_PER_BLOCK
+
+    def fitted_to(self, hidden: jax.Array) -> "Tiling":
+        """On several devices, all tokens make one chunk, and the blocks shrink instead.
+
+        The embedding's gradient is summed over the devices once for each chunk.
+        """
+        if is_on_one_device(hidden) or len(hidden) <= self.chunk_size:
+            return self
+        tokens_each = len(hidden) / jax.typeof(hidden).sharding.mesh.size
+        words = int(self.block_size * min(self.chunk_size / tokens_each, 1))
+        return dataclasses.replace(self, chunk_size=len(hidden), block_size=max(words, 128))
 
     def product(self, a: jax.Array, b: jax.Array, summed: tuple[int, int], head: Head) -> jax.Array:
         """The product of two matrices, over one axis of each."""
@@ -130,7 +157,7 @@ def _statistics(tiling: Tiling, head: Head, labels: jax.Array) -> Statistics:
         # The peak starts finite, so that a block that a bias of -inf rules out gives no NaN.
         zeros, lowest = (_full(labels.shape, x, head) for x in (0, jnp.finfo(_wide(head)).min))
         first = _Running(lowest, zeros, zeros, zeros)
-        last = _over_spans(len(head.embedding), _WORDS_PER_BLOCK, add_block, first)
+        last = _over_spans(len(head.embedding), tiling.block_size, add_block, first)
         return Statistics(last.peak + jnp.log(last.sum_exp), last.of_label, last.total)
 
     def put_chunk(so_far: Statistics, tokens: _Span) -> Statistics:
@@ -186,7 +213,7 @@ def _backward(tiling: Tiling, kept: _Residuals, slopes: Statistics) -> tuple[Hea
             )
 
         first = grads._replace(hidden=_full(hidden.shape, 0, head))
-        last = _over_spans(len(head.embedding), _WORDS_PER_BLOCK, add_block, first)
+        last = _over_spans(len(head.embedding), tiling.block_size, add_block, first)
         return last._replace(hidden=tokens.added(grads.hidden, unit * last.hidden))
 
     zeros = jax.tree.map(lambda x: _full(x.shape, 0, head), head)

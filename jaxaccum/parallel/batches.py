@@ -65,6 +65,14 @@ def with_row_sharding(x: jax.Array, axes: str | tuple[str, ...] | None) -> jax.A
     return compat.reshard(x, sharding.update(spec=PartitionSpec(axes, *sharding.spec[1:])))
 
 
+def with_whole_rows(x: jax.Array) -> jax.Array:
+    """`x`, whose first axis no Auto axis may split."""
+    sharding, free = jax.typeof(x).sharding, [PartitionSpec.UNCONSTRAINED] * (x.ndim - 1)
+    if mesh.is_on_one_device(x):
+        return x
+    return jax.lax.with_sharding_constraint(x, sharding.update(spec=PartitionSpec(None, *free)))
+
+
 def take_rows(batch: Tree, start: int | jax.Array, size: int) -> Tree:
     """Rows `start` to `start + size`, spread over devices as the batch is."""
 
@@ -84,9 +92,7 @@ def take_rows(batch: Tree, start: int | jax.Array, size: int) -> Tree:
             rows = wanted.get(mode="promise_in_bounds", out_sharding=whole)
             shards = math.prod(sharding.mesh.shape[axis] for axis in jax.tree.leaves(axes))
             return rows if size % shards else with_row_sharding(rows, axes)
-        free = [PartitionSpec.UNCONSTRAINED] * (x.ndim - 1)
-        whole = sharding.update(spec=PartitionSpec(None, *free))
-        rows = jax.lax.with_sharding_constraint(wanted.get(mode="promise_in_bounds"), whole)
+        rows = with_whole_rows(wanted.get(mode="promise_in_bounds"))
         # XLA would compute these rows whole on every device. An Auto sharding cannot be read, but a
         # select inherits it from rows taken at even strides, which XLA then drops.
         stride = x.shape[0] // size
