@@ -50,11 +50,29 @@ def unrolled(chip: Chip) -> None:
 def largest(chip: Chip) -> None:
     def cells(way: limits.Way) -> list[str]:
         model = limits.largest_decoder(chip, way)
-        millions = sum(x.size for x in jax.tree.leaves(model.params)) / 1e6
-        return [f"{limits.longest_sequence(chip, way):,}", f"{millions:,.0f}M ({model.depth})"]
+        return [
+            f"{limits.longest_sequence(chip, way):,}",
+            f"{limits.millions(model)} ({model.depth})",
+        ]
 
     header = ["What fits", "Longest sequence", "Largest decoder (blocks)"]
     table(header, ([name, *cells(way)] for name, way in limits.WAYS.items()))
+
+
+def devices(chip: Chip) -> None:
+    def cells(split: bool) -> list[object]:
+        model = Decoder(chip.half)
+        staying, programs = steps.on_all(chip, model, split=split)
+        sizes = staying, *(programs[name].total for name in ("closing", "accumulating", "fused"))
+        largest = limits.largest_decoder(
+            chip,
+            lambda chip, model: max(steps.on_all(chip, model, split=split).programs.values()).total,
+        )
+        return [*(x / models.size_of(model.params) for x in sizes), limits.millions(largest)]
+
+    header = [f"{len(chip.devices)} devices, in parameter sizes", "Staying", "Closing"]
+    rows = [["mesh=", *cells(False)], ["shard_optimizer=True", *cells(True)]]
+    table([*header, "Accumulating", "A fused step", "Largest decoder"], rows)
 
 
 def lora(chip: Chip) -> None:
@@ -94,7 +112,9 @@ def autocast(chip: Chip) -> None:
 
 
 def main() -> None:
-    tables = {fn.__name__: fn for fn in (reference, unrolled, largest, bfloat16, lora, autocast)}
+    tables = {
+        fn.__name__: fn for fn in (reference, unrolled, largest, bfloat16, devices, lora, autocast)
+    }
     parser = argparse.ArgumentParser(prog="python -m chips", description=__doc__)
     parser.add_argument("chips", nargs="+", choices=CHIPS)
     parser.add_argument(

@@ -53,12 +53,12 @@ class Chip:
 
     @functools.cached_property
     def devices(self) -> list[Any]:
-        """One GPU, or the four chips of the smallest TPU slice."""
+        """Two GPUs, or the four chips of the smallest TPU slice."""
         if self.gpu_figures is None:
             return topologies.get_topology_desc(f"{self.name}:2x2", "tpu").devices
         config = _GPU.format(name=self.name, memory=self.memory, **self.gpu_figures)
         return topologies.get_topology_desc(
-            self.name, "cuda", target_config=config, topology="1x1x1"
+            self.name, "cuda", target_config=config, topology="1x1x2"
         ).devices
 
 

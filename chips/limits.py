@@ -57,6 +57,10 @@ def largest_decoder(chip: Chip, way: Way) -> Decoder:
     return Decoder(chip.half, depth=_largest(chip, need, (24, 32), power=1))
 
 
+def millions(model: Decoder) -> str:
+    return f"{sum(x.size for x in jax.tree.leaves(model.params)) / 1e6:,.0f}M"
+
+
 def _largest(chip: Chip, need: Callable[[int], int], first: tuple[int, int], power: int) -> int:
     """The size that fits while the next does not. Memory grows about as that power of the size."""
     budget, found = USABLE * chip.memory, {}

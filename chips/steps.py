@@ -1,15 +1,17 @@
 """Training steps with jaxaccum and with its peers, compiled for a chip."""
 
 import dataclasses
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 import jaxaccum
-from chips.compilers import Chip, compile_for, compile_lowered, on_one
+from chips.compilers import Chip, Plan, compile_for, compile_lowered, on_one, placed
 from chips.models import Decoder, count_tokens, size_of
 
 STEPS = 8
@@ -122,6 +124,34 @@ def accumulating(chip: Chip, model: Decoder, **options: Any) -> int:
     engine = colab_engine(model, **options)
     lowered = engine._programs.accumulate.lower(*engine_arguments(chip, engine, model))
     return compile_lowered(chip, lowered).total
+
+
+class Shared(NamedTuple):
+    """What each of a chip's devices needs with `mesh=`, in bytes."""
+
+    staying: int  # The parameters and the state.
+    programs: dict[str, Plan]
+
+
+def on_all(chip: Chip, model: Decoder, *, split: bool) -> Shared:
+    """`fit`'s programs and a fused step, with one row on each device."""
+    mesh = jax.sharding.Mesh(np.array(chip.devices), ("data",))
+    tx = ours(mesh=mesh, shard_optimizer=split, loss_scale=jaxaccum.DynamicLossScale())
+    engine = colab_engine(model, tx=tx)
+    state = engine.init(placed(model.params, jax.NamedSharding(mesh, jax.P())))
+    batch = placed(model.batch(mesh.size), jax.NamedSharding(mesh, jax.P("data")))
+
+    def step(params: Any, state: Any, batch: Any) -> tuple[Any, Any]:
+        grads = jaxaccum.per_replica(jax.grad(model.tiled_loss), mesh)(params, batch)
+        updates, state = tx.update(grads, state, params)
+        return optax.apply_updates(params, updates), state
+
+    lowered = engine._programs.lowered_for_fit(state, batch)
+    fused = jax.jit(jaxaccum.fuse(step), donate_argnums=(0, 1))
+    lowered["fused"] = fused.lower(state.params, state.opt_state, batch)
+    leaves = jax.tree.leaves((state.params, state.opt_state))
+    staying = sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in leaves)
+    return Shared(staying, {name: compile_lowered(chip, x) for name, x in lowered.items()})
 
 
 def lora(chip: Chip, model: Decoder) -> int:

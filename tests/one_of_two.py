@@ -38,7 +38,8 @@ rows = jax.make_array_from_process_local_data(
 result = jax.jit(grad_fn)(jax.device_get(mlp_params()), rows)
 assert_close(result, jax.value_and_grad(token_loss)(mlp_params(), batch))
 
-engine = token_engine(jaxaccum.GradientAccumulation(optimizer, 3, loss_scale=8, mesh=mesh))
+tx = jaxaccum.GradientAccumulation(optimizer, 3, loss_scale=8, mesh=mesh, shard_optimizer=True)
+engine = token_engine(tx)
 loader = [own_rows(piece) for piece in split(batch, 4)]
 options = {"eval_loader": loader, "checkpoint_dir": sys.argv[1], "progress": False}
 engine.fit(engine.init(mlp_params()), loader, updates=1, **options)
@@ -51,6 +52,7 @@ jaxaccum.save_checkpoint(sys.argv[1], state)
 state = jaxaccum.restore_checkpoint(sys.argv[1], engine.init(mlp_params()))
 state, _ = engine.fit(state, loader[4:], progress=False)
 assert_identical(state.params, unbroken.params)
+assert optax.tree.get(state, "trace")["b1"].addressable_shards[0].data.shape == (2,)
 
 # Rows that the devices cannot share: three in each process, and then four and one.
 plain = jaxaccum.Engine(

@@ -1,4 +1,4 @@
-"""The names by which users and checkpoints know a tree's leaves, such as `encoder/0/kernel`."""
+"""The paths of a tree's leaves. Users and checkpoints know them as `encoder/0/kernel`."""
 
 from typing import Any
 
@@ -22,6 +22,21 @@ def with_names(tree: PyTree) -> list[tuple[str, Any]]:
             is_contents = inner and getattr(inner[-1], "name", None) in _CONTENTS
             named.append((name_of(path + (inner[:-1] if is_contents else inner)), leaf))
     return named
+
+
+def owners(state: PyTree, params: PyTree) -> list[tuple[Path, Any]]:
+    """For each leaf of an optimizer's state, the field that holds it and its parameter, or `None`.
+
+    A leaf goes with a parameter if it ends in that parameter's path and shape.
+    """
+    by_path, found = dict(jax.tree.leaves_with_path(params)), []
+    for path, leaf in jax.tree.leaves_with_path(state):
+        start = next((i for i in range(len(path) + 1) if path[i:] in by_path), 0)
+        param = by_path.get(path[start:])
+        shape = getattr(param, "shape", ())
+        fits = shape and getattr(leaf, "shape", ())[-len(shape) :] == shape
+        found.append((path[:start], param if fits else None))
+    return found
 
 
 def former_name(name: str) -> str:

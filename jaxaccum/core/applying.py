@@ -50,14 +50,17 @@ def judge(settings: Settings, state: AccumulationState, dtypes: PyTree) -> tuple
     if not settings.layout.is_single:
         # Counts travel as floats, or they would need an all-reduce of their own.
         own = buffer, sums
-        floats = settings.layout.total(jax.tree.map(lambda x: x.astype(trees.widened(x)), own))
+        floats = settings.closing_layout.total(
+            jax.tree.map(lambda x: x.astype(trees.widened(x)), own)
+        )
         buffer, sums = jax.tree.map(lambda x, like: x.astype(like.dtype), floats, own)
+        sums = settings.closing_layout.read_total(sums)
     dtype = sums.weight_sum.dtype
     has_weight = sums.weight_sum != 0
     to_mean = state.window_steps.astype(dtype) / jnp.where(has_weight, sums.weight_sum, 1)
     if state.loss_scale is not None:
         to_mean /= state.loss_scale.astype(dtype)
-    mean = _times(buffer, to_mean)
+    mean = _times(settings.closing_layout.read_total(buffer), to_mean)
     norm, is_finite = global_norm(mean)
     if state.loss_scale is not None and settings.clip_norm is None:
         is_finite &= _fits_float16(mean, dtypes)
@@ -78,7 +81,7 @@ def optimize(
     settings: Settings, state: AccumulationState, verdict: Verdict, request: Request
 ) -> tuple[PyTree, AccumulationState]:
     """Runs the handlers, the clipping and the optimizer on the mean of the state's buffer."""
-    params, keywords = request.params, request.keywords
+    params, keywords = settings.closing_layout.in_parts(request.params), request.keywords
     if request.passes_value:
         keywords = {"value": verdict.value, **keywords}
 
@@ -87,7 +90,8 @@ def optimize(
         has_constants = not all(map(trees.is_inexact, jax.tree.leaves(state.buffer)))
         return trees.cast_like(new, old, None if has_constants else name)
 
-    grads, handler_states = _times(state.buffer, verdict.to_mean), []
+    total = settings.closing_layout.read_total(state.buffer)
+    grads, handler_states = _times(total, verdict.to_mean), []
     for index, (handler, old) in enumerate(zip(settings.handlers, state.handler_states)):
         handled, new = handler.update(grads, old, params, **keywords)
         try:
@@ -102,7 +106,7 @@ def optimize(
         grads = _times(grads, jnp.where(norm < settings.clip_norm, 1, settings.clip_norm / norm))
 
     updates, inner_state = _call_optimizer(
-        settings, grads, state, request._replace(keywords=keywords)
+        settings, grads, state, request._replace(params=params, keywords=keywords)
     )
     inner_state = kept(inner_state, state.inner_state, "the optimizer's state")
     return updates, state._replace(handler_states=tuple(handler_states), inner_state=inner_state)

@@ -20,8 +20,7 @@ from jaxaccum.parallel import mesh
 def zeros_like(leaf: jax.Array, dtype: DTypeLike) -> jax.Array:
     """Zeros with the shape and the sharding of `leaf`."""
     if trees.is_traced(leaf):
-        # Under jit, jnp.zeros_like forgets an Auto sharding. A select inherits it.
-        return jnp.where(False, leaf.astype(dtype), jnp.zeros((), dtype))
+        return mesh.sharded_like(jnp.zeros((), dtype), leaf)
     return jnp.zeros_like(leaf, dtype)
 
 

@@ -20,6 +20,7 @@ from jaxaccum.core.applying import Request, Verdict, judge, optimize, record
 from jaxaccum.core.settings import Settings
 from jaxaccum.core.state import AccumulationState
 from jaxaccum.parallel import mesh
+from jaxaccum.parallel.layouts import Mapped
 
 Condition = bool | jax.Array
 
@@ -36,7 +37,8 @@ def optimize_if(
 ) -> Closed:
     """If the window is due, judges it, and runs the optimizer unless it is skipped."""
     # Under check_vma, the updates cannot take the place of a buffer that differs between replicas.
-    checked_axes = settings.layout.checked_axes()
+    layout = settings.closing_layout
+    checked_axes = layout.checked_axes()
 
     def shared_zeros(x: jax.Array) -> jax.Array:
         return compat.vary(jnp.zeros(x.shape, x.dtype), compat.varying_axes(x) - checked_axes)
@@ -60,7 +62,13 @@ def _with_updates(
     def apply(passes_value: bool, state: AccumulationState) -> AccumulationState:
         asked = request._replace(passes_value=passes_value)
         updates, state = optimize(settings, state, verdict, asked)
-        buffer = trees.map_inexact(lambda old, new: new.astype(old.dtype), state.buffer, updates)
+        updates = trees.map_with_none(
+            lambda old, new: new.astype(old.dtype) if trees.is_inexact(old) else None,
+            state.buffer,
+            updates,
+        )
+        updates = settings.closing_layout.for_each(updates)
+        buffer = trees.map_inexact(lambda _, new: new, state.buffer, updates)
         return state._replace(buffer=buffer)
 
     if request.passes_value is not None:
@@ -83,7 +91,24 @@ def hand_out(
     due: Condition, settings: Settings, closed: Closed, buffer: PyTree, request: Request
 ) -> tuple[optax.Updates, PyTree]:
     """The updates, and the next buffer. `buffer` is the one from before `optimize_if`."""
-    zero, held = control.hidden_zero(), closed.state.buffer
+    layout = settings.layout
+
+    def on_one_replica(shared: tuple[Condition, jax.Array, Request], held: PyTree) -> Mapped:
+        updates, cleared = _handed_out(layout.unstacked(held), *shared)
+        return Mapped(updates, layout.stacked(cleared))
+
+    if settings.shard_optimizer:  # Then the closing has not been on each replica.
+        return layout.map(on_one_replica, (due, closed.applied, request), closed.state.buffer)
+    updates, cleared = _handed_out(closed.state.buffer, due, closed.applied, request)
+    return updates, cleared_if(
+        due, buffer, control.hidden_zero()
+    ) if layout.checked_axes() else cleared
+
+
+def _handed_out(
+    held: PyTree, due: Condition, applied: jax.Array, request: Request
+) -> tuple[optax.Updates, PyTree]:
+    zero = control.hidden_zero()
     params = held if request.params is None else request.params
     pairs = []
     for x, dtype, param in trees.side_by_side(held, request.dtypes, params):
@@ -93,11 +118,11 @@ def hand_out(
         is_one_array = mesh.is_on_one_device(x) and not compat.varying_axes(x)
         waits = request.params is not None and dtype.itemsize == 2 and x.size and is_one_array
         param = param if waits else None
-        pairs.append(_hand_out_leaf(x, closed.applied, due, zero, param, dtype=dtype))
+        pairs.append(_hand_out_leaf(x, applied, due, zero, param, dtype=dtype))
     cleared, updates = (
         trees.with_leaves(held, (x[i] for x in pairs), keep_none=True) for i in (0, 1)
     )
-    return updates, cleared_if(due, buffer, zero) if settings.layout.checked_axes() else cleared
+    return updates, cleared
 
 
 @functools.partial(mark.HANDOUT.on, static_argnames="dtype")

@@ -6,8 +6,9 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxaccum.base import arguments, trees
+from jaxaccum.base import arguments, paths, trees
 from jaxaccum.base.trees import PyTree, Tree
+from jaxaccum.core import split_state
 from jaxaccum.core.buffer import new_buffer, scalar_dtype
 from jaxaccum.core.loss_scale import DynamicLossScale
 from jaxaccum.core.settings import Settings
@@ -52,7 +53,7 @@ def first_state(settings: Settings, params: optax.Params) -> AccumulationState:
 
     rule = settings.loss_scale
     scale = rule.init_scale if isinstance(rule, DynamicLossScale) else rule
-    states = settings.optimizer.init(params), tuple(h.init(params) for h in settings.handlers)
+    states = _optimizer_states(settings, params)
     refuse_unsupported(states)
     inner_state, handler_states = _owned(states, params)
     state = AccumulationState(
@@ -75,6 +76,21 @@ def first_state(settings: Settings, params: optax.Params) -> AccumulationState:
         last_grad_norm=real(0),
     )
     return mesh.replicate_loose(state, settings.mesh or mesh.mesh_of(params))
+
+
+def _optimizer_states(settings: Settings, params: optax.Params) -> split_state.Optimizer:
+    def init(params: optax.Params) -> split_state.Optimizer:
+        return settings.optimizer.init(params), tuple(h.init(params) for h in settings.handlers)
+
+    if settings.shard_optimizer and settings.mesh is not None:
+        return split_state.made_split(init, params, settings.mesh, settings.mesh_axis)
+    states = init(params)
+    # Under jit, the zeros that an optimizer starts from have lost their parameters' shardings.
+    leaves = (
+        mesh.sharded_like(x, param) if trees.is_traced(param) and trees.is_inexact(x) else x
+        for x, (_, param) in zip(jax.tree.leaves(states), paths.owners(states, params))
+    )
+    return trees.with_leaves(states, leaves)
 
 
 def _owned(states: Tree, params: optax.Params) -> Tree:

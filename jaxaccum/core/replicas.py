@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Concatenate, NamedTuple, ParamSpec, TypeVar
 
 from jaxaccum.base.trees import PyTree
+from jaxaccum.core import split_state
 from jaxaccum.core.microstep import MicroBatch
 from jaxaccum.core.settings import Settings
 from jaxaccum.core.state import AccumulationState
@@ -37,7 +38,7 @@ def each_with_its_own_batch(add: Adding) -> Adding:
         def step(state: AccumulationState, _: None, batch: MicroBatch) -> Stepped:
             return Stepped(add(settings, state, settings.layout.unstacked(batch)))
 
-        return on_each(settings.layout, step, state, None, batch).state
+        return adding(settings.layout, step, state, None, batch).state
 
     return on_all
 
@@ -51,18 +52,36 @@ def all_together(close: Closing[P, Result]) -> Closing[P, Result]:
     ) -> tuple[Result, AccumulationState]:
         if settings.mesh is None:
             return close(settings, state, *args, **kwargs)
+        if settings.shard_optimizer:
+            return split_state.closed(close, settings, state, *args, **kwargs)
 
         def step(state: AccumulationState, shared: PyTree, _: None) -> Stepped:
             result, state = close(settings, state, *shared[0], **shared[1])
             return Stepped(state, result)
 
-        state, result, _ = on_each(settings.layout, step, state, (args, kwargs), None)
-        return result, state
+        new, result, _ = _on_each(settings.layout, step, state, (args, kwargs), None)
+        return result, split_state.kept_as_given(settings, new, state)
 
     return on_all
 
 
-def on_each(
+def adding(
+    layout: Layout,
+    step: Callable[[AccumulationState, PyTree, PyTree], Stepped],
+    state: AccumulationState,
+    shared: PyTree,
+    split: PyTree,
+) -> Stepped:
+    """As `_on_each`, but the optimizer's state stays outside, where it may be split."""
+    stepped = _on_each(
+        layout, step, state._replace(inner_state=None, handler_states=()), shared, split
+    )
+    return stepped._replace(
+        state=split_state.with_optimizer(stepped.state, split_state.optimizer_of(state))
+    )
+
+
+def _on_each(
     layout: Layout,
     step: Callable[[AccumulationState, PyTree, PyTree], Stepped],
     state: AccumulationState,

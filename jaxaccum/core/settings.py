@@ -13,7 +13,8 @@ from jax.typing import DTypeLike
 
 from jaxaccum.base import arguments
 from jaxaccum.core.loss_scale import DynamicLossScale, checked_scale
-from jaxaccum.parallel.layouts import AxisName, Layout, layout_of
+from jaxaccum.parallel.in_parts import InParts
+from jaxaccum.parallel.layouts import AxisName, Layout, Stacked, layout_of
 
 StepsSchedule = Callable[[jax.Array], chex.Numeric]
 Handler = Callable[[optax.Updates], optax.Updates] | optax.GradientTransformation
@@ -33,6 +34,7 @@ class Settings:
     axis_name: AxisName | None
     mesh: jax.sharding.Mesh | None
     mesh_axis: str
+    shard_optimizer: bool = False
 
     @property
     def keeps_buffer(self) -> bool:
@@ -41,6 +43,11 @@ class Settings:
     @property
     def layout(self) -> Layout:
         return layout_of(self.mesh, self.mesh_axis, self.axis_name)
+
+    @property
+    def closing_layout(self) -> Layout:
+        layout = self.layout
+        return InParts(layout) if self.shard_optimizer and isinstance(layout, Stacked) else layout
 
     def window_length(self, updates: chex.Numeric) -> jax.Array:
         """The length of a window that opens after so many updates."""

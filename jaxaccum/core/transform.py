@@ -30,6 +30,7 @@ def GradientAccumulation(
     axis_name: AxisName | None = None,
     mesh: jax.sharding.Mesh | None = None,
     mesh_axis: str = "data",
+    shard_optimizer: bool = False,
 ) -> optax.GradientTransformationExtraArgs:
     """Wraps `optimizer` so that `steps` micro-batches give the update of one large batch.
 
@@ -59,6 +60,7 @@ def GradientAccumulation(
         mesh: Under `jit`, keeps one sum per replica and reduces them once per window. Gradients,
             `weight` and `value` then come from `per_replica`.
         mesh_axis: The data-parallel axis of `mesh`.
+        shard_optimizer: Splits the optimizer's state over that axis. The results are the same.
 
     Returns:
         An optax transformation whose state is an `AccumulationState`.
@@ -73,6 +75,11 @@ def GradientAccumulation(
         -1.0
     """
     layout_of(mesh, mesh_axis, axis_name)  # Raises if they do not go together.
+    if shard_optimizer and mesh is None:
+        raise ValueError(
+            "shard_optimizer=True splits the optimizer's state over the replicas of a mesh, so it "
+            "needs mesh=."
+        )
     update = Update(
         steps=settings.checked_steps(steps),
         optimizer=settings.checked_optimizer(optimizer),
@@ -84,6 +91,7 @@ def GradientAccumulation(
         axis_name=axis_name,
         mesh=mesh,
         mesh_axis=mesh_axis,
+        shard_optimizer=shard_optimizer,
     )
     return optax.GradientTransformationExtraArgs(update.init, update)
 

@@ -10,7 +10,8 @@ from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxaccum.base import trees
-from jaxaccum.parallel.mesh import mesh_of
+from jaxaccum.parallel.batches import count_rows
+from jaxaccum.parallel.mesh import is_explicit, mesh_of, put
 
 Batch = NewType("Batch", object)  # What a loader gave, once `as_arrays` has made it fit for `jit`.
 
@@ -67,10 +68,8 @@ def _is_rectangular(rows: Any) -> bool:
     return True
 
 
-def spread_rows(batch: Batch, mesh: Mesh | None, axis: str) -> Batch:
+def spread_rows(batch: Batch, mesh: Mesh, axis: str) -> Batch:
     """Shards the rows over the replicas, where they divide. Each process gives its own rows."""
-    if mesh is None:
-        return batch
     sharding, local = NamedSharding(mesh, PartitionSpec(axis)), _local_replicas(mesh, axis)
 
     def spread(x: np.ndarray | jax.ShapeDtypeStruct) -> object:
@@ -84,10 +83,26 @@ def spread_rows(batch: Batch, mesh: Mesh | None, axis: str) -> Batch:
     return jax.tree.map(spread, batch)
 
 
-def pooled_rows(batch: Batch, mesh: Mesh | None, axis: str) -> Batch:
+def split_rows(batch: Batch, mesh: Mesh, axis: str) -> Batch:
+    """Shards the rows over an Auto axis, if they divide. Every process gives the same rows."""
+    if axis not in mesh.axis_names or is_explicit(mesh, axis):
+        return batch
+    rows, sharding = count_rows(batch), NamedSharding(mesh, PartitionSpec(axis))
+
+    def split(x: np.ndarray | jax.ShapeDtypeStruct) -> object:
+        if not _is_local_rows(x) or len(x) != rows or rows % mesh.shape[axis]:
+            return x
+        if isinstance(x, jax.ShapeDtypeStruct):
+            return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding)
+        return put(x, sharding)
+
+    return jax.tree.map(split, batch)
+
+
+def pooled_rows(batch: Batch, mesh: Mesh, axis: str) -> Batch:
     """As `spread_rows`, but rows that do not divide go from every process to all the others."""
     arrays, rebuild = trees.pick(batch, _is_local_rows)
-    if mesh is None or not arrays or _local_replicas(mesh, axis) == mesh.shape[axis]:
+    if not arrays or _local_replicas(mesh, axis) == mesh.shape[axis]:
         return spread_rows(batch, mesh, axis)
     lengths = multihost_utils.process_allgather(np.array([len(x) for x in arrays]))
     if (lengths == lengths[0]).all() and not (lengths % _local_replicas(mesh, axis)).any():

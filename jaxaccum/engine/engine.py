@@ -114,7 +114,7 @@ class StepwiseEngine:
 
         Args:
             params: The parameters, or a Linen module's variables. NNX and Equinox models have their
-                own.
+                own. From `jax.ShapeDtypeStruct`s, you get a state of shapes and shardings.
             model_state: For a function or an Equinox model that takes `state=` and returns
                 `(outputs, new_state)`, the first state.
             batch: An example batch, from which a Linen module makes its variables.
@@ -154,13 +154,13 @@ class StepwiseEngine:
     def memory(self, state: EngineState, batch: object) -> Memory:
         """Compiles what `fit` would run, and tells what it needs on each device.
 
-        The state and the batch may consist of `jax.ShapeDtypeStruct`s, as from
-        `jax.eval_shape(engine.init, params)`. Their shardings say which devices to compile for.
+        The state and the batch may consist of `jax.ShapeDtypeStruct`s, as `init` gives for
+        parameters of that kind. Their shardings say which devices to compile for.
 
         Returns:
             The bytes in `.total`. Print the result to see what takes them.
         """
-        return measure(self._programs, idle(state), self._load(batch))
+        return measure(self._programs, idle(state), self._load(state, batch))
 
     def train_step(
         self, state: EngineState, batch: object, *, flush: chex.Numeric = False
@@ -170,7 +170,7 @@ class StepwiseEngine:
         The logs hold the micro-batch's unscaled `"loss"`, its terms and training metrics, the
         fields of `Report`, and the hyperparameters under `optax.inject_hyperparams`.
         """
-        state, step = self._programs.train(idle(state), self._load(batch), flush)
+        state, step = self._programs.train(idle(state), self._load(state, batch), flush)
         logs, hyperparameters = step.closed
         if taken := sorted(step.figures.keys() & logs.keys()):
             warnings.warn(
@@ -182,13 +182,13 @@ class StepwiseEngine:
 
     def eval_step(self, state: EngineState, batch: object) -> Logs:
         """The `"loss"`, the `"weight"` and the metrics of one batch, in evaluation mode."""
-        loss, weight, tally, *_ = self._evaluate(state, self._load(batch, training=False))
+        loss, weight, tally, *_ = self._evaluate(state, self._load(state, batch, training=False))
         figures = {"loss": loss, **tally.figures(jnp, 0), "weight": weight}
         return finished(figures, self._setup.finish_metrics)
 
     def evaluate(self, state: EngineState, loader: Iterable[object]) -> Figures:
         """The loss and the metrics over a whole loader, and its total weight."""
-        batches = (self._load(x, training=False) for x in nonempty(loader, "eval_loader"))
+        batches = (self._load(state, x, training=False) for x in nonempty(loader, "eval_loader"))
         results = [self._evaluate(state, batch) for batch in batches]
         tally = host_sum([result.tally for result in results])
         weight = np.sum(jax.device_get([result.weight for result in results]), dtype=float)
@@ -198,7 +198,7 @@ class StepwiseEngine:
     def forward(self, state: EngineState, *inputs: object, training: bool = True) -> PyTree:
         """The model's outputs. In training, dropout is that of the next `backward`."""
         check_state(state)
-        loaded = self._loading.as_it_is(as_arrays(inputs))
+        loaded = self._loading.as_it_is(as_arrays(inputs), state)
         return self._programs.forward(with_chosen_params(state), loaded, training=training)
 
     def calc_loss(
@@ -211,12 +211,12 @@ class StepwiseEngine:
 
     def backward(self, state: EngineState, batch: object) -> tuple[EngineState, jax.Array]:
         """Runs forward and backward. Returns a state with gradients for `step`, and the loss."""
-        return self._programs.backward(idle(state), self._load(batch))
+        return self._programs.backward(idle(state), self._load(state, batch))
 
     def backward_by_grad(self, state: EngineState, batch: object, cotangent: PyTree) -> EngineState:
         """Like `backward`, from the unscaled cotangent that a mean loss gives the outputs."""
-        loaded: Any = self._loading.as_it_is(as_arrays((batch, cotangent)))
-        return self._programs.backward_by_grad(idle(state), *loaded)[0]
+        loaded: Any = self._loading.as_it_is(as_arrays((batch, cotangent)), idle(state))
+        return self._programs.backward_by_grad(state, *loaded)[0]
 
     def step(self, state: EngineState, *, flush: chex.Numeric = False) -> tuple[EngineState, Logs]:
         """Accumulates the gradients of `backward`, and updates if the window closes. Donates."""
@@ -251,7 +251,7 @@ class StepwiseEngine:
                 "data_iter must be an iterator. Pass iter(loader), made once per epoch."
             )
         idle(state)  # Before a batch is taken, which an error would lose.
-        batch = self._load(next(data_iter), training=not forward_only)
+        batch = self._load(state, next(data_iter), training=not forward_only)
         inputs, labels = self._setup.scoring.pair(batch)
         if not return_loss:
             return state, (self.forward(state, *as_tuple(inputs), training=False), None, None)
@@ -269,5 +269,6 @@ class StepwiseEngine:
         check_state(state)
         return self._programs.evaluate(with_chosen_params(state), batch, keep_outputs=keep_outputs)
 
-    def _load(self, batch: object, *, training: bool = True) -> Batch:
-        return self._loading.placed(as_arrays(batch), training=training)
+    def _load(self, state: EngineState, batch: object, *, training: bool = True) -> Batch:
+        check_state(state)
+        return self._loading.placed(as_arrays(batch), state, training=training)

@@ -1,14 +1,17 @@
 """The Engine's first state, which shares the frozen parameters and has copies of the rest."""
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import NamedSharding, PartitionSpec
 from numpy.typing import ArrayLike
 
-from jaxaccum.base import arguments, trees
+from jaxaccum.base import arguments, paths, trees
 from jaxaccum.base.trees import PyTree, Tree
+from jaxaccum.core import split_state
 from jaxaccum.data.batch import Batch
 from jaxaccum.engine import sharing
 from jaxaccum.engine.frozen import untrained_part, with_named, with_trained
@@ -33,6 +36,12 @@ def first_state(
     if trained_params is not None:
         loaded = with_named(setup.freezing.trained(variables.params), trained_params)
         variables = variables._replace(params=with_trained(loaded, variables.params))
+    if any(isinstance(x, jax.ShapeDtypeStruct) for x in jax.tree.leaves(variables)):
+        return _abstract_state(setup, variables, key)
+    return _real_state(setup, variables, key)
+
+
+def _real_state(setup: Setup, variables: Variables, key: jax.Array) -> EngineState:
     params, model_state = own_copy(setup, variables)
     params = mesh.replicate_loose(params, setup.tx.mesh)
     trained = setup.freezing.trained(params)
@@ -50,6 +59,42 @@ def first_state(
     state = EngineState(params, model_state, opt_state, key, hook_states)
     state = mesh.replicate_loose(state, mesh.mesh_of(params))
     return sharing.joined(setup, *sharing.parted(setup, state))
+
+
+def _abstract_state(setup: Setup, variables: Variables, key: jax.Array) -> EngineState:
+    """The shapes of the first state, with the shardings that the real one would have."""
+    state = jax.eval_shape(functools.partial(_real_state, setup), variables, key)
+    tx, params = setup.tx, variables.params
+    devices = tx.mesh or mesh.mesh_of(params)
+    if devices is None:
+        device = getattr(jax.tree.leaves(params)[0], "sharding", None)
+        return jax.tree.map(lambda x: _placed(x, device), state)
+
+    def following(tree: Tree, change: Callable[..., PartitionSpec] = lambda _, spec: spec) -> Tree:
+        """Each leaf is sharded like the parameter that it goes with, if there is one."""
+        pairs = zip(jax.tree.leaves(tree), paths.owners(tree, params))
+        specs = ((x, change(x, split_state.spec_following(x, param))) for x, (_, param) in pairs)
+        return trees.with_leaves(tree, (_placed(x, NamedSharding(devices, s)) for x, s in specs))
+
+    state = following(state)
+    window = state.opt_state
+    if tx.mesh is not None:
+        buffer, sums = following(
+            (window.buffer, window.sums), lambda _, spec: PartitionSpec(tx.mesh_axis, *spec[1:])
+        )
+        window = window._replace(buffer=buffer, sums=sums)
+    if tx.shard_optimizer:
+        split = functools.partial(split_state.split_spec, devices=devices, axis=tx.mesh_axis)
+        window = split_state.with_optimizer(
+            window, following(split_state.optimizer_of(window), split)
+        )
+    return state._replace(opt_state=window)
+
+
+def _placed(
+    x: jax.ShapeDtypeStruct, sharding: jax.sharding.Sharding | None
+) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding)
 
 
 def own_copy(setup: Setup, variables: Variables) -> Variables:

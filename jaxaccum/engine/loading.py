@@ -8,9 +8,11 @@ import numpy as np
 
 from jaxaccum.base import arguments, trees
 from jaxaccum.core.settings import Settings
-from jaxaccum.data.batch import Batch, pooled_rows, spread_rows
+from jaxaccum.data.batch import Batch, pooled_rows, split_rows, spread_rows
 from jaxaccum.data.padding import Padding
+from jaxaccum.engine.state import EngineState
 from jaxaccum.gradients.contribution import WeightFn
+from jaxaccum.parallel.mesh import mesh_of
 
 _SHAPES_WITHOUT_WARNING = 3
 
@@ -27,18 +29,26 @@ class Loading:
         self.checked_axes: set[int] = set()
         self.shapes: dict[object, set[object]] | None = {}  # None once it has warned.
 
-    def placed(self, batch: Batch, *, training: bool = True) -> Batch:
+    def placed(self, batch: Batch, state: EngineState, *, training: bool = True) -> Batch:
         if self.padding is None:
             self._count_shape(batch, training)
         else:
             batch, unpadded = self.padding(batch), batch
             self._check_weight(unpadded, batch)
-        return (spread_rows if training else pooled_rows)(batch, self.tx.mesh, self.tx.mesh_axis)
+        if self.tx.mesh is not None and not training:
+            return pooled_rows(batch, self.tx.mesh, self.tx.mesh_axis)
+        return self._spread(batch, state)
 
-    def as_it_is(self, arrays: Batch) -> Batch:
+    def as_it_is(self, arrays: Batch, state: EngineState) -> Batch:
         """Without padding, for calls in which the user sees the model's outputs."""
         self._count_shape(arrays, training=None)
-        return spread_rows(arrays, self.tx.mesh, self.tx.mesh_axis)
+        return self._spread(arrays, state)
+
+    def _spread(self, batch: Batch, state: EngineState) -> Batch:
+        if self.tx.mesh is not None:
+            return spread_rows(batch, self.tx.mesh, self.tx.mesh_axis)
+        devices = mesh_of(state.key)  # It is on the parameters' mesh, if they have one.
+        return batch if devices is None else split_rows(batch, devices, self.tx.mesh_axis)
 
     def _check_weight(self, batch: Batch, padded: Batch) -> None:
         """Checks the first batch that grows along each axis."""

@@ -64,7 +64,7 @@ def accumulate(
     update.check_state(tx, state.opt_state, state.params)
     layout.check_batch(batch)
     shared = state._replace(opt_state=None)  # type: ignore[arg-type]
-    window, moved, (own, outputs) = replicas.on_each(layout, step, state.opt_state, shared, batch)
+    window, moved, (own, outputs) = replicas.adding(layout, step, state.opt_state, shared, batch)
     return _moved_on(state, moved)._replace(opt_state=window), joined(own._replace(outputs=outputs))
 
 

@@ -110,7 +110,8 @@ def _apply_and_clear(
     ) -> tuple[optax.Params, AccumulationState]:
         params, window = carry
         updates, window = applying.optimize(tx, window, verdict, request._replace(params=params))
-        return optax.apply_updates(params, updates), window
+        layout = tx.closing_layout
+        return layout.whole(optax.apply_updates(layout.in_parts(params), updates)), window
 
     start = request.params, window._replace(buffer=buffer)
     params, window = control.run_if(verdict.applies, apply, start)

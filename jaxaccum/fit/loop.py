@@ -134,7 +134,7 @@ class Run:
         return self.stopped or out_of_epochs or out_of_updates
 
     def _take_batch(self, anchor: Anchor | None) -> None:
-        batch = self.loading.placed(self.feed.next_batch())
+        batch = self.loading.placed(self.feed.next_batch(), self.state)
         if self.tx.keeps_buffer:
             self.state, learned = self.programs.accumulate(self.state, batch)
         else:

@@ -6,7 +6,8 @@
 | `NamedAxis` | `axis_name=`    | Is local to each call of a `pmap` or a `shard_map`. |
 | `Stacked`   | `mesh=`         | Has a leading axis, with one slice per replica.     |
 
-Code that is written for one replica runs under any of them through `layout.map`.
+Code that is written for one replica runs under any of them through `layout.map`. A split
+optimizer runs outside that, and sees the stacked arrays through `in_parts.py`.
 """
 
 import dataclasses
@@ -93,6 +94,22 @@ class Layout:
 
     def as_own(self, tree: Tree) -> Tree:
         """Tells `check_vma` that `tree` differs between the replicas."""
+        return tree
+
+    def read_total(self, tree: Tree) -> Tree:
+        """The values in a result of `total`. This and the next three matter only to `InParts`."""
+        return tree
+
+    def in_parts(self, tree: Tree) -> Tree:
+        """Divides what every replica has whole, as the totals are divided."""
+        return tree
+
+    def whole(self, tree: Tree) -> Tree:
+        """Gives each replica all of what they have computed in parts."""
+        return tree
+
+    def for_each(self, tree: Tree) -> Tree:
+        """As `whole`, in the form of the sums."""
         return tree
 
 

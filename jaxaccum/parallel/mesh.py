@@ -12,6 +12,8 @@ from jax.typing import ArrayLike
 from jaxaccum.base import compat, trees
 from jaxaccum.base.trees import Arrays, PyTree, Tree
 
+_WHOLE = PartitionSpec()
+
 
 def is_explicit(mesh: Mesh, axis: str) -> bool:
     return dict(zip(mesh.axis_names, mesh.axis_types))[axis] == AxisType.Explicit
@@ -27,6 +29,14 @@ def spec_of(leaf: object) -> tuple[str | tuple[str, ...] | None, ...]:
     """What can be seen of the sharding of `leaf`. Under jit that is its Explicit axes alone."""
     sharding = getattr(jax.typeof(leaf) if trees.is_traced(leaf) else leaf, "sharding", None)
     return tuple(sharding.spec) if isinstance(sharding, NamedSharding) else ()
+
+
+def sharded_like(x: jax.Array, like: jax.Array) -> jax.Array:
+    """`x`, sharded as `like` is. Under jit, an Auto sharding can be inherited, but not read."""
+    sharding = jax.typeof(like).sharding
+    if jnp.shape(x) == like.shape and any(sharding.spec):
+        x = compat.reshard(x, sharding)
+    return jnp.where(False, like.astype(x.dtype), x)
 
 
 def stacked_zeros(like: jax.Array, mesh: Mesh, axis: str) -> jax.Array:
@@ -62,33 +72,35 @@ def replicate_loose(tree: Tree, mesh: Mesh | None) -> Tree:
         return trees.is_array(x) and not trees.is_traced(x) and mesh_of(x) is None
 
     arrays, rebuild = trees.pick(tree, is_loose)
-    return rebuild([_put(x, NamedSharding(mesh, PartitionSpec())) for x in arrays])
+    return rebuild([put(x, NamedSharding(mesh, PartitionSpec())) for x in arrays])
 
 
 def placed_like(x: ArrayLike, like: jax.Array) -> jax.Array:
     """`x` with the sharding of `like`. Off a mesh it stays uncommitted, as fresh arrays are."""
-    return jnp.asarray(x) if mesh_of(like) is None else _put(x, like.sharding)
+    return jnp.asarray(x) if mesh_of(like) is None else put(x, like.sharding)
 
 
-def _put(x: ArrayLike, sharding: jax.sharding.Sharding) -> jax.Array:
+def put(x: ArrayLike, sharding: jax.sharding.Sharding) -> jax.Array:
     # Not device_put, which compares the values of all processes, and finds NaN unequal.
     if trees.is_key(x):
-        data = _put(jax.random.key_data(x), sharding)
+        data = put(jax.random.key_data(x), sharding)
         return jax.random.wrap_key_data(data, impl=jax.random.key_impl(x))
     return jax.make_array_from_callback(np.shape(x), sharding, np.asarray(x).__getitem__)
 
 
-def call_with_auto_axes(fn: Callable[..., jax.Array], *args: PyTree) -> jax.Array:
-    """Calls a function that gives a scalar, and lets XLA shard its work over any Explicit axes."""
+def call_with_auto_axes(
+    fn: Callable[..., Tree], *args: PyTree, out_specs: PartitionSpec | PyTree = _WHOLE
+) -> Tree:
+    """Calls `fn`, and lets XLA shard its work over any Explicit axes."""
     shardings = [jax.typeof(x).sharding for x in trees.pick(args)[0]]
     explicit = next((x for x in shardings if x.mesh.explicit_axes), None)
     if explicit is None:
         return fn(*args)
-    whole = explicit.update(spec=PartitionSpec())
-    in_auto = jax.sharding.auto_axes(fn, axes=explicit.mesh.explicit_axes, out_sharding=whole)
+    results = jax.tree.map(lambda spec: explicit.update(spec=spec), out_specs)
+    in_auto = jax.sharding.auto_axes(fn, axes=explicit.mesh.explicit_axes, out_sharding=results)
 
     @jax.jit  # An abstract mesh can be set only under jit.
-    def run(*args: PyTree) -> jax.Array:
+    def run(*args: PyTree) -> Tree:
         with jax.sharding.use_abstract_mesh(explicit.mesh):
             return in_auto(*args)
 

@@ -13,6 +13,7 @@ from jaxaccum.base.trees import Arrays, Tree
 from jaxaccum.core import rounding
 from jaxaccum.core.settings import is_transformation
 from jaxaccum.core.update import Update
+from jaxaccum.parallel import mesh
 
 
 class Bfloat16State(NamedTuple):
@@ -115,22 +116,19 @@ def _first_state(optimizer: optax.GradientTransformation, params: optax.Params) 
     arrays, with_arrays = trees.pick(params)
     state = optimizer.init(_widened(params))
     copies = _made_of(arrays, lambda arrays: optimizer.init(_widened(with_arrays(arrays))))
-    by_path = dict(jax.tree.leaves_with_path(params))
 
-    def stored(path: trees.Path, x: jax.Array, is_copy: bool) -> jax.Array:
-        # An array that goes with a parameter ends in its path and its shape.
-        start = next((i for i in range(len(path) + 1) if path[i:] in by_path), None)
-        if start is None or jnp.result_type(x) != jnp.float32 or not jnp.ndim(x):
-            return x
-        param, fields = by_path[path[start:]], paths.name_of(path[:start]).split("/")
-        if x.shape[-jnp.ndim(param) :] != jnp.shape(param) or "hyperparams" in fields:
+    def stored(
+        x: jax.Array, owner: tuple[trees.Path, jax.Array | None], is_copy: bool
+    ) -> jax.Array:
+        fields, param = paths.name_of(owner[0]).split("/"), owner[1]
+        if param is None or x.dtype != jnp.float32 or "hyperparams" in fields:
             return x
         # L-BFGS starts its copy as zeros.
         dtype = param.dtype if is_copy or fields[-1] == "params" else jnp.bfloat16
-        # The select gives it the parameter's sharding, which zeros do not have under jit.
-        return jnp.where(False, param.astype(dtype), x.astype(dtype))
+        return mesh.sharded_like(x.astype(dtype), param)
 
-    state = jax.tree.map_with_path(stored, state, trees.with_leaves(state, copies))
+    leaves = map(stored, jax.tree.leaves(state), paths.owners(state, params), copies)
+    state = trees.with_leaves(state, leaves)
     return Bfloat16State(jnp.zeros((), jnp.int32), state)
 
 

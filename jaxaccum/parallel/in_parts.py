@@ -1,0 +1,104 @@
+"""Stacked sums, seen from outside `shard_map`, with each replica in charge of a part of them."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import PartitionSpec
+
+from jaxaccum.base import control, trees
+from jaxaccum.base.trees import Arrays, Tree
+from jaxaccum.parallel.layouts import Layout, Mapped, Stacked
+
+
+@dataclasses.dataclass(frozen=True)
+class InParts(Layout):
+    replicas: Stacked
+
+    @property
+    def is_single(self) -> bool:
+        return False
+
+    def total(self, tree: Tree) -> Tree:
+        """Each replica gets its part of each total, at the start of the sum that it came from.
+
+        Anywhere else, the parts would need memory of their own.
+        """
+        axis = self.replicas.axis
+
+        def reduce(_: None, stacks: Arrays) -> Mapped:
+            totals: Arrays = []
+            for x in self.replicas.unstacked(stacks):
+                if (along := self._dimension(x.shape)) is None:
+                    totals.append(jax.lax.psum(x, axis))
+                    continue
+                if totals:  # One after the other, so that only one part waits for its place.
+                    x, totals[-1] = control.barrier([x, totals[-1]])
+                part = jax.lax.psum_scatter(x, axis, scatter_dimension=along, tiled=True)
+                totals.append(jax.lax.dynamic_update_slice_in_dim(x, part, 0, along))
+            return Mapped(None, self.replicas.stacked(totals))
+
+        stacks, rebuild = trees.pick(tree)
+        return rebuild(self.replicas.map(reduce, None, stacks).split)
+
+    def read_total(self, tree: Tree) -> Tree:
+        def read(stack: jax.Array) -> jax.Array:
+            shape, by_replica = stack.shape[1:], PartitionSpec(self.replicas.axis)
+            return self._mapped(lambda x: self._part(x[0], 0), by_replica, self._split(shape))(
+                stack
+            )
+
+        return jax.tree.map(read, tree)
+
+    def in_parts(self, tree: Tree) -> Tree:
+        def own_part(x: jax.Array) -> jax.Array:
+            return self._part(x, self.replicas.index())
+
+        def split(x: jax.Array) -> jax.Array:
+            return self._mapped(own_part, PartitionSpec(), self._split(jnp.shape(x)))(x)
+
+        return trees.map_inexact(split, tree)
+
+    def whole(self, tree: Tree) -> Tree:
+        def gather(x: jax.Array) -> jax.Array:
+            if (along := self._dimension(jnp.shape(x))) is None:
+                return x
+            joined = functools.partial(
+                jax.lax.all_gather, axis_name=self.replicas.axis, axis=along, tiled=True
+            )
+            return self._mapped(joined, self._split(x.shape), PartitionSpec())(x)
+
+        return jax.tree.map(gather, tree)
+
+    def for_each(self, tree: Tree) -> Tree:
+        stack = self.replicas.stacked
+        return self.replicas.map(lambda x, _: Mapped(None, stack(x)), self.whole(tree), None).split
+
+    def _dimension(self, shape: tuple[int, ...]) -> int | None:
+        (count,) = self.replicas.shape
+        return next((i for i, size in enumerate(shape) if size and not size % count), None)
+
+    def _split(self, shape: tuple[int, ...]) -> PartitionSpec:
+        along = self._dimension(shape)
+        return PartitionSpec(*() if along is None else (*[None] * along, self.replicas.axis))
+
+    def _part(self, x: jax.Array, index: int | jax.Array) -> jax.Array:
+        if (along := self._dimension(x.shape)) is None:
+            return x
+        size = x.shape[along] // self.replicas.shape[0]
+        return jax.lax.dynamic_slice_in_dim(x, index * size, size, along)
+
+    def _mapped(
+        self, fn: Callable[[jax.Array], jax.Array], before: PartitionSpec, after: PartitionSpec
+    ) -> Callable[[jax.Array], jax.Array]:
+        """Unlike a constraint, this keeps XLA from spreading a sharding to the other side."""
+        return jax.shard_map(
+            fn,
+            mesh=self.replicas.devices,
+            in_specs=before,
+            out_specs=after,
+            axis_names={self.replicas.axis},
+            check_vma=False,
+        )
