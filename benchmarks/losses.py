@@ -34,6 +34,15 @@ def head(tokens: int, width: int, vocabulary: int) -> list[Any]:
     return compare(work, ours, plain, arrays, labels, rounds=3)
 
 
+def log_probs(tokens: int, width: int, vocabulary: int) -> list[Any]:
+    """Here the peer is `linear_cross_entropy`."""
+    ours = lambda head, labels: jaxaccum.linear_log_probs(*head, labels).mean()
+    peer = lambda head, labels: jaxaccum.linear_cross_entropy(*head, labels)
+    arrays = normal(tokens, width), normal(vocabulary, width, seed=1) / width**0.5
+    labels = jax.random.randint(jax.random.key(0), (tokens,), 0, vocabulary)
+    return compare(f"linear_log_probs, width {width}", ours, peer, arrays, labels, rounds=5)[:2]
+
+
 def encode(params: Any, tokens: jax.Array) -> jax.Array:
     """A transformer with MiniLM's sizes."""
     x = params["embedding"][tokens]
@@ -68,3 +77,4 @@ def main() -> None:
     ]
     header = ["Work", "Time / all at once", "Scratch MiB", "Scratch MiB, all at once"]
     table(header, (work() for work in works))
+    table(["Work", "Time / linear_cross_entropy"], [log_probs(2048, 256, 32000)])

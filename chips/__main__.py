@@ -4,6 +4,7 @@ import argparse
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -81,6 +82,33 @@ def lora(chip: Chip) -> None:
     table(["LoRA", "fit: GiB", "Its parameters: GiB"], [["3B", *(x / GIB for x in sizes)]])
 
 
+def remedies(chip: Chip) -> None:
+    """Each row adds one remedy to those above it."""
+    model, tx = Decoder(jnp.float32, rematerialised=False), steps.ours()
+
+    def gib(tx: Any, loss_fn: Any, model: Decoder, fused: bool = True) -> float:
+        grad_fn = jax.value_and_grad(loss_fn)
+        return (
+            steps.training_step(chip, tx, grad_fn, model.params, model.batch(1), fused).total / GIB
+        )
+
+    def rows() -> Iterator[list[object]]:
+        yield ["One row at a time", gib(tx, model.plain_loss, model, fused=False)]
+        again = dataclasses.replace(model, rematerialised=True)
+        yield ["jax.checkpoint", gib(tx, again.plain_loss, again, fused=False)]
+        yield ["fuse", gib(tx, again.plain_loss, again)]
+        yield ["linear_cross_entropy", gib(tx, again.tiled_loss, again)]
+        half = jaxaccum.autocast(again.tiled_loss, chip.half)
+        yield ["autocast", gib(tx, half, again)]
+        yield ["A bfloat16 buffer", gib(steps.ours(buffer_dtype=jnp.bfloat16), half, again)]
+        narrow = dataclasses.replace(again, dtype=jnp.bfloat16)
+        yield ["in_bfloat16", gib(steps.eight_bytes(), half, narrow)]
+        adapted = Decoder(chip.half, chip.half, lora_rank=16)
+        yield ["LoRA, in fit", steps.lora(chip, adapted) / GIB]
+
+    table(["Remedy", "GiB"], ([name, f"{size:.2f}"] for name, size in rows()))
+
+
 def bfloat16(chip: Chip) -> None:
     model, tx = models.smollm2_1_7b(chip.half), steps.eight_bytes()
     in_float32 = dataclasses.replace(model, dtype=jnp.float32)
@@ -113,7 +141,8 @@ def autocast(chip: Chip) -> None:
 
 def main() -> None:
     tables = {
-        fn.__name__: fn for fn in (reference, unrolled, largest, bfloat16, devices, lora, autocast)
+        fn.__name__: fn
+        for fn in (reference, unrolled, largest, remedies, bfloat16, devices, lora, autocast)
     }
     parser = argparse.ArgumentParser(prog="python -m chips", description=__doc__)
     parser.add_argument("chips", nargs="+", choices=CHIPS)

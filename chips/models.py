@@ -96,6 +96,13 @@ class Decoder:
         hidden = self.hidden(params, batch["tokens"])
         return self.tiled_head(hidden, params["embedding"], batch["labels"], batch["mask"])
 
+    def dpo_loss(self, params: Tree, batch: Tree) -> jax.Array:
+        """Of one pair, whose two rows come with the reference model's log-probabilities."""
+        hidden = self.hidden(params, batch["tokens"])
+        own = jaxaccum.linear_log_probs(hidden, params["embedding"], batch["labels"]).sum(1)
+        chosen, rejected = own - batch["reference"]
+        return -jax.nn.log_sigmoid(0.1 * (chosen - rejected))
+
     def tiled_head(
         self, hidden: jax.Array, embedding: jax.Array, labels: jax.Array, mask: jax.Array
     ) -> jax.Array:

@@ -1,5 +1,6 @@
 """The memory of a fused step under the chips' compilers."""
 
+import jax
 import pytest
 from hlo import kernels_in
 
@@ -38,3 +39,12 @@ def test_an_open_window_makes_no_needless_pass_over_memory(chip):
     assert not writing(width, inner) + writing(1, width, inner)
     # The tokens make one chunk, so the embedding is read once forwards and once backwards.
     assert writing(model.tokens, 4096) and not writing(model.tokens // 2, 4096)
+
+
+@pytest.mark.only("T4")
+def test_a_dpo_step_holds_neither_the_logits_nor_a_gradient(chip):
+    model = Decoder(chip.half, tokens=1024)
+    batch = {**model.batch(2), "reference": jax.ShapeDtypeStruct((2,), "float32")}
+    grad_fn = jax.value_and_grad(model.dpo_loss)
+    need = steps.training_step(chip, steps.ours(), grad_fn, model.params, batch, fused=True)
+    assert need.overhead <= 0.5

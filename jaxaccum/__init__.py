@@ -24,7 +24,7 @@ from jaxaccum.fit.engine import Engine
 from jaxaccum.fusing.fuse import fuse
 from jaxaccum.gradients.microbatched import microbatched
 from jaxaccum.gradients.value_and_grad import value_and_grad
-from jaxaccum.losses.cross_entropy import linear_cross_entropy
+from jaxaccum.losses.cross_entropy import linear_cross_entropy, linear_log_probs
 from jaxaccum.parallel.per_replica import per_replica
 from jaxaccum.precision.autocast import autocast, full_precision
 from jaxaccum.precision.bfloat16 import in_bfloat16
@@ -65,6 +65,7 @@ __all__ = [
     "fuse",
     "in_bfloat16",
     "linear_cross_entropy",
+    "linear_log_probs",
     "microbatched",
     "per_replica",
     "report",

@@ -1,4 +1,4 @@
-"""`linear_cross_entropy`: a language model's last layer and its loss, without all the logits."""
+"""A language model's last layer with its loss or its log-probabilities, without all the logits."""
 
 import functools
 import operator
@@ -11,7 +11,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxaccum.base import arguments, totals, trees
 from jaxaccum.gradients.scanning import varying_as
-from jaxaccum.losses.tiles import Head, Tiling, statistics
+from jaxaccum.losses.tiles import Head, Statistics, Tiling, statistics
 from jaxaccum.parallel import mesh
 
 _TOKENS_PER_CHUNK = 2048  # Each chunk makes a pass over the embedding and its gradient.
@@ -44,7 +44,8 @@ def linear_cross_entropy(
         softcap: Makes the logits `softcap * tanh(logits / softcap)`.
         label_smoothing: The share of the target that is spread evenly, as in `optax.smooth_labels`.
         z_loss: Adds this times the squared log-sum-exp of each token's logits.
-        chunk_size: The most tokens at a time, by default 2,048. It need not divide their number.
+        chunk_size: The most tokens at a time, by default 2,048. On several devices, it
+            bounds only the size of each one's tile.
         dtype: The type in which the products run. The default is that of `autocast`, or else that
             of `hidden`. The logits, their log-sum-exp and the sums of gradients are float32.
 
@@ -58,23 +59,70 @@ def linear_cross_entropy(
         100
     """
     head = Head(jnp.asarray(hidden), jnp.asarray(embedding), _array_or_none(bias))
-    _check_shapes(head, labels, weights)
-    ignore_index = None if ignore_index is None else operator.index(ignore_index)
-    _check_visible_values(labels, weights, ignore_index, len(head.embedding))
+    ignore_index = _checked_tokens(head, labels, weights, ignore_index)
     _check_coefficient("label_smoothing", label_smoothing, 1)
     _check_coefficient("z_loss", z_loss, np.inf)
-    tiling = Tiling(
-        chunk_size=arguments.positive_int(
-            "chunk_size", _TOKENS_PER_CHUNK if chunk_size is None else chunk_size
-        ),
-        softcap=None if softcap is None else arguments.number_between("softcap", softcap, 0),
-        dtype=_checked_dtype(dtype),
-    )
+    tiling = _checked_tiling(chunk_size, softcap, dtype)
     # Without smoothing, the sum of the logits is not needed, and may be -inf.
     smoothing = label_smoothing if trees.is_traced(label_smoothing) or label_smoothing else None
     tokens = jnp.asarray(labels), _array_or_none(weights)
     loss_fn = functools.partial(_mean_loss, tiling, ignore_index)
     return mesh.call_with_auto_axes(loss_fn, head, *tokens, smoothing, z_loss)
+
+
+def linear_log_probs(
+    hidden: ArrayLike,
+    embedding: ArrayLike,
+    labels: ArrayLike,
+    *,
+    bias: ArrayLike | None = None,
+    ignore_index: int | None = -100,
+    softcap: float | None = None,
+    chunk_size: int | None = None,
+    dtype: DTypeLike | None = None,
+) -> jax.Array:
+    """Each label's log-probability under `hidden @ embedding.T + bias`, which never exists whole.
+
+    Preference and policy losses, such as DPO and GRPO, are built from these.
+
+    Args:
+        hidden: The model's last activations, of shape `(..., width)`.
+        embedding: The output embedding, of shape `(vocabulary, width)`. Transpose a Flax kernel.
+        labels: Integers of shape `(...)`.
+        bias: Added to the logits, with shape `(vocabulary,)`.
+        ignore_index: Tokens with this label get 0, and have no gradient.
+        softcap: Makes the logits `softcap * tanh(logits / softcap)`.
+        chunk_size: As for `linear_cross_entropy`.
+        dtype: As for `linear_cross_entropy`.
+
+    Returns:
+        A float32 array with the shape of `labels`.
+
+    Raises:
+        ValueError: If the shapes do not agree, or a label is outside the vocabulary. Under `jit`,
+            such a label makes its log-probability and the gradients NaN instead.
+
+    Example:
+        >>> hidden, embedding = jnp.ones((3, 8)), jnp.zeros((4, 8))
+        >>> jnp.exp(jaxaccum.linear_log_probs(hidden, embedding, [2, 0, -100])).round(2).tolist()
+        [0.25, 0.25, 1.0]
+    """
+    head = Head(jnp.asarray(hidden), jnp.asarray(embedding), _array_or_none(bias))
+    ignore_index = _checked_tokens(head, labels, None, ignore_index)
+    fn = functools.partial(_log_probs, _checked_tiling(chunk_size, softcap, dtype), ignore_index)
+    by_token = jax.sharding.PartitionSpec(*jax.typeof(head.hidden).sharding.spec[:-1])
+    return mesh.call_with_auto_axes(fn, head, jnp.asarray(labels), out_specs=by_token)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _log_probs(
+    tiling: Tiling, ignore_index: int | None, head: Head, labels: jax.Array
+) -> jax.Array:
+    if not labels.size:
+        return jnp.zeros(labels.shape, trees.widened(head.hidden))
+    found, counts = _of_tokens(tiling, ignore_index, head, labels, 1)
+    log_probs = jnp.where(counts == 0, 0, found.of_label - found.log_sum_exp) * counts
+    return log_probs.reshape(labels.shape)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))  # This also drops gradients that nobody reads.
@@ -87,27 +135,59 @@ def _mean_loss(
     smoothing: chex.Numeric | None,
     z_loss: chex.Numeric,
 ) -> jax.Array:
-    dtype, vocabulary = trees.widened(head.hidden), len(head.embedding)
     if not labels.size:
-        return jnp.zeros((), dtype)
-    weights = (
-        jnp.broadcast_to(1 if weights is None else weights, labels.shape).astype(dtype).ravel()
+        return jnp.zeros((), trees.widened(head.hidden))
+    found, weights = _of_tokens(
+        tiling, ignore_index, head, labels, 1 if weights is None else weights
     )
+
+    def losses(found: Statistics) -> jax.Array:
+        target = found.of_label
+        if smoothing is not None:
+            target = (1 - smoothing) * target + smoothing * found.total / len(head.embedding)
+        return found.log_sum_exp - target + z_loss * jnp.square(found.log_sum_exp)
+
+    # The loss of a token without weight is that weight's gradient, so only a NaN is taken out.
+    is_harmful = (weights == 0) & ~jnp.isfinite(losses(found))
+    found = jax.tree.map(lambda x: jnp.where(is_harmful, 0, x), found)
+    return totals.Mean(jnp.sum(losses(found) * weights), weights.sum()).value
+
+
+def _of_tokens(
+    tiling: Tiling, ignore_index: int | None, head: Head, labels: jax.Array, weights: ArrayLike
+) -> tuple[Statistics, jax.Array]:
+    """Each token's statistics, and its weight: 0 if it is ignored, and NaN if it is not valid."""
+    weights = jnp.broadcast_to(weights, labels.shape).astype(trees.widened(head.hidden)).ravel()
     # An unsigned or a small type could hold neither ignore_index nor the vocabulary's size.
     labels = labels.astype(jnp.result_type(int)).ravel()
     if ignore_index is not None:
         weights = jnp.where(labels == ignore_index, 0, weights)
-    is_valid = (labels >= 0) & (labels < vocabulary) & (weights >= 0)
+    is_valid = (labels >= 0) & (labels < len(head.embedding)) & (weights >= 0)
     weights = jnp.where(is_valid | (weights == 0), weights, jnp.nan)
-
     head = head._replace(hidden=head.hidden.reshape(len(labels), -1))
-    found = statistics(tiling.fitted_to(head.hidden), *varying_as((head, weights))((head, labels)))
-    found = jax.tree.map(lambda x: jnp.where(weights == 0, 0, x), found)
-    target = found.of_label
-    if smoothing is not None:
-        target = (1 - smoothing) * target + smoothing * found.total / vocabulary
-    losses = found.log_sum_exp - target + z_loss * jnp.square(found.log_sum_exp)
-    return totals.Mean(jnp.sum(losses * weights), weights.sum()).value
+    operands = varying_as((head, weights))((head, labels))
+    return statistics(tiling.fitted_to(head.hidden), *operands), weights
+
+
+def _checked_tokens(
+    head: Head, labels: ArrayLike, weights: ArrayLike | None, ignore_index: int | None
+) -> int | None:
+    """Checks the labels and the weights, and returns `ignore_index` as a Python number."""
+    _check_shapes(head, labels, weights)
+    ignore_index = None if ignore_index is None else operator.index(ignore_index)
+    _check_visible_values(labels, weights, ignore_index, len(head.embedding))
+    return ignore_index
+
+
+def _checked_tiling(
+    chunk_size: int | None, softcap: float | None, dtype: DTypeLike | None
+) -> Tiling:
+    size = _TOKENS_PER_CHUNK if chunk_size is None else chunk_size
+    return Tiling(
+        chunk_size=arguments.positive_int("chunk_size", size),
+        softcap=None if softcap is None else arguments.number_between("softcap", softcap, 0),
+        dtype=_checked_dtype(dtype),
+    )
 
 
 def _array_or_none(x: ArrayLike | None) -> jax.Array | None:

@@ -251,3 +251,14 @@ def test_as_the_engines_loss(library):
         return engine.train_step(engine.init(batch=batch), batch)[0].params
 
     assert_close(trained(linear_cross_entropy, microbatch_size=2), trained(reference))
+
+
+def test_learned_weights_have_their_gradient_at_0_too():
+    weights = jnp.float32(np.arange(28).reshape(4, 7) % 3)
+    grad_fn = lambda fn, *arrays: jax.jit(jax.grad(lambda w: fn(*arrays, weights=w)))(weights)
+    expected = grad_fn(reference, HIDDEN, EMBEDDING, LABELS)
+    assert_close(grad_fn(linear_cross_entropy, HIDDEN, EMBEDDING, LABELS), expected)
+    hidden, labels = jnp.array(HIDDEN).at[0, 3].set(jnp.nan), jnp.array(LABELS).at[0, 6].set(WORDS)
+    harmless = grad_fn(linear_cross_entropy, hidden, EMBEDDING, labels)
+    assert np.isfinite(harmless).all()
+    assert_close(harmless[1:], expected[1:])

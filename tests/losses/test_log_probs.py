@@ -1,0 +1,101 @@
+"""`linear_log_probs`, against float64 NumPy on all the logits."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from helpers import assert_close, relative_error
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import jaxaccum
+from jaxaccum import linear_log_probs
+
+
+def problem(seed, words=4500):
+    rng = np.random.default_rng(seed)
+    arrays = [np.float32(rng.normal(size=s)) for s in [(4, 5, 8), (words, 8), (words,)]]
+    labels = np.where(rng.random((4, 5)) < 0.2, -100, rng.integers(0, words, (4, 5)))
+    return arrays, labels, np.float32(rng.normal(size=(4, 5)) * 10 ** rng.uniform(-2, 2, (4, 5)))
+
+
+def reference(arrays, labels, cotangent, softcap=None):
+    hidden, embedding, bias = map(np.float64, arrays)
+    logits, slope = hidden @ embedding.T + bias, 1
+    if softcap:
+        logits = softcap * np.tanh(logits / softcap)
+        slope = 1 - (logits / softcap) ** 2
+    log_probs = logits - np.log(np.exp(logits).sum(-1, keepdims=True))
+    hot = labels[..., None] == np.arange(len(bias))
+    of_logits = (cotangent * (labels >= 0))[..., None] * (hot - np.exp(log_probs)) * slope
+    grads = (
+        of_logits @ embedding,
+        np.einsum("rtv,rtw->vw", of_logits, hidden),
+        of_logits.sum((0, 1)),
+    )
+    return (log_probs * hot).sum(-1), *grads
+
+
+def with_gradients(arrays, labels, cotangent, wrap=lambda fn: fn, **options):
+    @jax.jit
+    def run(arrays, labels, cotangent):
+        fn = wrap(lambda h, e, b: linear_log_probs(h, e, labels, bias=b, **options))
+        values, pullback = jax.vjp(fn, *arrays)
+        return values, *pullback(cotangent)
+
+    return run(arrays, labels, cotangent)
+
+
+def largest_error(actual, expected):
+    return max(relative_error(*pair) for pair in zip(actual, expected, strict=True))
+
+
+@pytest.mark.parametrize(
+    ("seed", "softcap", "chunk_size"), [(0, None, None), (1, 3.0, 7), (2, None, 1)]
+)
+def test_values_and_gradients_for_any_cotangent(seed, softcap, chunk_size):
+    actual = with_gradients(*problem(seed), softcap=softcap, chunk_size=chunk_size)
+    assert largest_error(actual, reference(*problem(seed), softcap)) < 1e-5
+    assert actual[0].dtype == jnp.float32 and not actual[0][problem(seed)[1] < 0].any()
+
+
+def test_under_autocast():
+    actual = with_gradients(*problem(0), lambda fn: jaxaccum.autocast(fn, jnp.float16))
+    assert 1e-5 < largest_error(actual, reference(*problem(0))) < 3e-3
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+def test_sharded_rows_stay_so(kind):
+    rows = NamedSharding(jax.sharding.Mesh(jax.devices(), ("data",), (kind,)), P("data"))
+    (hidden, *others), *rest = problem(0)
+    arrays = jax.device_put(hidden, rows), *jax.device_put(others, rows.update(spec=P()))
+    actual = with_gradients(arrays, *jax.device_put(rest, rows), chunk_size=2)
+    assert largest_error(actual, reference(*problem(0))) < 1e-5
+    assert actual[0].sharding.shard_shape((4, 5)) == (1, 5)
+
+
+def test_in_value_and_grad_and_the_engine_where_a_frozen_head_costs_no_product():
+    (hidden, embedding, _), labels, _ = problem(0, words=50)
+    criterion = lambda hidden, labels, *, params: linear_log_probs(hidden, params[1], labels).mean()
+    loss_fn = lambda params, batch: criterion(params[0] * batch[0], batch[1], params=params)
+    params, batch = [1.0, embedding], (hidden, labels)
+    _, *grads, _ = reference((hidden, embedding, np.zeros(50)), labels, np.full((4, 5), 1 / 20))
+    expected = [np.vdot(grads[0], hidden), grads[1]]
+    assert_close(jaxaccum.value_and_grad(loss_fn, microbatch_size=3)(params, batch)[1], expected)
+    engine = jaxaccum.Engine(lambda p, x: p[0] * x, optax.sgd(1.0), criterion, frozen=[False, True])
+    state = engine.init(params)
+    assert engine._programs.train.lower(state, batch, False).as_text().count("dot_general") == 3
+    assert_close(engine.train_step(state, batch)[0].params[0], 1 - expected[0])
+
+
+def test_bad_labels_and_shapes_and_no_tokens():
+    hidden, embedding = jnp.ones((2, 8)).at[1].set(jnp.nan), jnp.ones((5, 8))
+    with pytest.raises(ValueError, match="outside the vocabulary"):
+        linear_log_probs(hidden, embedding, [5, 0])
+    with pytest.raises(ValueError, match="labels must have shape"):
+        linear_log_probs(hidden, embedding, [0])
+    grad_fn = jax.jit(jax.value_and_grad(lambda e, y: linear_log_probs(hidden, e, y).sum()))
+    assert all(np.isnan(x).any() for x in grad_fn(embedding, np.array([5, -100])))
+    assert all(np.isfinite(x).all() for x in grad_fn(embedding, np.array([4, -100])))
+    assert linear_log_probs(hidden[:0], embedding, np.zeros(0, int)).shape == (0,)
