@@ -13,6 +13,7 @@ if importlib.metadata.version("jaxlib").startswith("0.10."):
     flags.append("--xla_cpu_use_fusion_emitters=false")
 os.environ["XLA_FLAGS"] = " ".join([*flags, os.environ.get("XLA_FLAGS", "")])
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
+os.environ["KERAS_BACKEND"] = "jax"
 
 # Many tests compile the same small programs. The workers and child processes of one run share them.
 if "JAX_COMPILATION_CACHE_DIR" not in os.environ:

@@ -24,6 +24,23 @@ def with_names(tree: PyTree) -> list[tuple[str, Any]]:
     return named
 
 
+def names_in(tree: PyTree) -> set[str]:
+    return {name for name, _ in with_names(tree)}
+
+
+def ends_among(ends: set[str], names: set[str]) -> set[str]:
+    """Those of `ends` in which one of the `names` ends, after a slash."""
+    return ends & {name[i + 1 :] for name in names for i, x in enumerate(name) if x == "/"}
+
+
+def refreezing(changed: set[str]) -> str:
+    """What to tell a user who has frozen or unfrozen these parameters of an existing state."""
+    return (
+        f"It differs for {', '.join(sorted(changed)[:5])}. To go on from those weights with a new "
+        "optimizer state, call engine.init(old.params, model_state=old.model_state)."
+    )
+
+
 def owners(state: PyTree, params: PyTree) -> list[tuple[Path, Any]]:
     """For each leaf of an optimizer's state, the field that holds it and its parameter, or `None`.
 

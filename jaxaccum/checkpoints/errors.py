@@ -27,3 +27,7 @@ class CheckpointNotFoundError(CheckpointError):
         ...     print("starting afresh")
         starting afresh
     """
+
+
+class DamagedCheckpointError(CheckpointError):
+    """Its files cannot be read, or are not all there. An earlier checkpoint may be whole."""

@@ -1,6 +1,6 @@
 """One checkpoint: two Orbax items, the arrays and a manifest that says what they are.
 
-docs/checkpoints.md describes both format versions. Every process reads for itself, and the first
+docs/checkpoints.md describes the format versions. Every process reads for itself, and the first
 one writes, so nothing here waits for another process.
 """
 
@@ -18,9 +18,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxaccum.checkpoints.errors import CheckpointError
+from jaxaccum.checkpoints.errors import CheckpointError, DamagedCheckpointError
 
-VERSION = 2
+VERSION = 3
 Json = Any
 # A state up to this size is held whole on the host. Colab's has 12 GB, and a T4 holds 15.
 MOST_BYTES_HELD = 2 * 2**30
@@ -64,6 +64,12 @@ class _Unshared(np.ndarray):
 
     def __deepcopy__(self, memo: dict[int, Any] | None) -> Any:
         return self.view(np.ndarray)
+
+
+def _storable(array: np.ndarray) -> np.ndarray:
+    """TensorStore lacks some of JAX's small types, such as uint4, so those are stored as bytes."""
+    is_small = array.dtype.itemsize == 1 and array.dtype.isbuiltin == 2
+    return (array.view(np.uint8) if is_small else array).view(_Unshared)
 
 
 def write(path: pathlib.Path, leaves: list[Leaf], run: Json) -> None:
@@ -149,8 +155,10 @@ def _read_arrays(
         arrays = {}
         for index in indices:
             entry = entries[index]
-            values = stored.pop(str(index)) if all(entry["shape"]) else []
-            arrays[index] = np.asarray(values, jnp.dtype(entry["dtype"])).reshape(entry["shape"])
+            values = stored.pop(str(index)) if all(entry["shape"]) else np.empty(0)
+            dtype = jnp.dtype(entry["dtype"])
+            values = values.view(dtype) if values.dtype == np.uint8 else values
+            arrays[index] = np.asarray(values, dtype).reshape(entry["shape"])
             if digest(arrays[index]).crc32 != entry["crc32"]:
                 raise ValueError(f"the checksum of {entry['path']} is wrong")
     return arrays
@@ -178,7 +186,7 @@ def _checkpointer(wanted: Container[str] = ()) -> Iterator[tuple[Any, Any]]:
         async def serialize(self, values: Any, infos: Any, args: Any = None) -> list[Any]:
             for group in _in_groups({index: x.digest for index, x in enumerate(values)}):
                 writes = await super().serialize(
-                    [values[i].fetch().view(_Unshared) for i in group],
+                    [_storable(values[i].fetch()) for i in group],
                     [infos[i] for i in group],
                     args and [args[i] for i in group],
                 )
@@ -229,9 +237,8 @@ def _reading(path: pathlib.Path, problem: str) -> Iterator[None]:
     except MemoryError:
         raise
     except Exception as error:  # Orbax and TensorStore raise many kinds.
-        raise CheckpointError(
-            f"{path} {problem}: {str(error)[:200]}. It was left as it is. Move it away to go on "
-            "from the checkpoint before it, if there is one."
+        raise DamagedCheckpointError(
+            f"{path} {problem}: {str(error)[:200]}. It was left as it is."
         ) from error
 
 

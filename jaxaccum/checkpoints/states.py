@@ -117,6 +117,11 @@ def _matched(saved: list[Leaf], wanted: list[tuple[str, PyTree]], shared: set[in
     by_path: dict[str, list[Leaf]] = collections.defaultdict(list)
     for leaf in saved:
         by_path[leaf.path].append(leaf)
+    if changed := _refrozen(set(by_path), {path for path, _ in wanted}):
+        raise ValueError(
+            f"it was saved with another frozen=. {paths.refreezing(changed)} Restore old with "
+            "restore_checkpoint, into a state of the Engine that saved it."
+        )
     arrays, digests = [], Digests()
     for path, like in wanted:
         if not (candidates := by_path[path] or by_path[paths.former_name(path)]):
@@ -137,6 +142,19 @@ def _matched(saved: list[Leaf], wanted: list[tuple[str, PyTree]], shared: set[in
     if extra := [path for path, left in by_path.items() if left]:
         raise ValueError(f"it has {extra[0]}, for which there is no place.{_hint(extra[0])}")
     return arrays
+
+
+def _refrozen(saved: set[str], wanted: set[str]) -> set[str]:
+    """The parameters that only one of two Engines' states trains, by the names of their leaves."""
+    params = {x.removeprefix("params/") for x in saved & wanted if x.startswith("params/")}
+    for field in "opt_state/buffer/", "opt_state/inner_state/":
+        before, now = (
+            paths.ends_among(params, {x for x in names if x.startswith(field)})
+            for names in (saved, wanted)
+        )
+        if before and now:
+            return before ^ now
+    return set()
 
 
 def _typed_like(leaf: Leaf, like: PyTree) -> PyTree:

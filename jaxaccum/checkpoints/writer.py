@@ -26,6 +26,7 @@ class Writer:
     def __init__(self, directory: pathlib.Path) -> None:
         self.directory = directory
         self.running: concurrent.futures.Future[None] | None = None
+        self.damaged: set[pathlib.Path] = set()  # These are neither counted nor deleted.
         _writers.add(self)
 
     def reserve(self) -> pathlib.Path:
@@ -54,7 +55,7 @@ class Writer:
             return
         must_wait = any(isinstance(leaf.array, Deferred) for leaf in leaves)
         pool = concurrent.futures.ThreadPoolExecutor(1, "jaxaccum-checkpoint")
-        self.running = pool.submit(_save, path, leaves, run, keep, spared)
+        self.running = pool.submit(_save, path, leaves, run, keep, spared, self.damaged)
         pool.shutdown(wait=must_wait)
 
     def raise_if_failed(self) -> None:
@@ -88,7 +89,12 @@ def _agree(is_fine: bool) -> bool:
 
 
 def _save(
-    path: pathlib.Path, leaves: list[Leaf], run: Json, keep: int | None, spared: str | None
+    path: pathlib.Path,
+    leaves: list[Leaf],
+    run: Json,
+    keep: int | None,
+    spared: str | None,
+    damaged: set[pathlib.Path],
 ) -> None:
     format.write(path, leaves, run)
     leaves.clear()
@@ -96,7 +102,8 @@ def _save(
     if keep is not None:
         # `fit` and `save_checkpoint` each delete only their own kind.
         is_own = functools.partial(_is_of_kind, has_run=run is not None)
-        folder.thin_out(list(filter(is_own, folder.numbered(path.parent))), keep, spared)
+        own = [x for x in folder.numbered(path.parent) if x not in damaged and is_own(x)]
+        folder.thin_out(own, keep, spared)
 
 
 def _is_of_kind(path: pathlib.Path, *, has_run: bool) -> bool:

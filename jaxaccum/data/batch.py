@@ -40,6 +40,8 @@ def as_arrays(batch: object) -> Batch:
         if isinstance(node, jax.Array | jax.ShapeDtypeStruct | int | float):
             return node
         array = np.asarray(node)
+        if array.dtype == object and _is_rectangular(array.tolist()):  # As pandas may give it.
+            array = np.asarray(array.tolist())
         return array.copy() if trees.is_numeric(array) else None
 
     return jax.tree.map_with_path(

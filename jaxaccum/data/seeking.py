@@ -24,7 +24,8 @@ class Found(NamedTuple):
 def seek(loader: Iterable[object], position: Position) -> Found:
     """Goes to `position`, and warns if the run will not go on exactly as it would have."""
     anchor, start = position.anchor, None
-    if anchor is not None:
+    # Workers that live on would begin every later epoch at the restored place too.
+    if anchor is not None and not getattr(loader, "persistent_workers", False):
         start = loader_state.start_of(loader)
         can_go_back = start is not None or not isinstance(loader, Iterator)
         if can_go_back and (found := _from_anchor(loader, anchor, position)):

@@ -163,7 +163,8 @@ def _free_memory(inputs: list[PyTree]) -> int:
     # Inputs that are on the device already are part of the prediction too.
     shards = (s for x in inputs if isinstance(x, jax.Array) for s in x.addressable_shards)
     resident = sum(shard.data.nbytes for shard in shards if shard.device == device)
-    return stats["bytes_limit"] - stats.get("bytes_in_use", 0) + resident
+    used = stats.get("bytes_in_use", 0) + stats.get("bytes_reserved", 0)  # A TPU has both.
+    return stats["bytes_limit"] - used + resident
 
 
 def readable(size: float) -> str:

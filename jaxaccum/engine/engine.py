@@ -22,7 +22,7 @@ from jaxaccum.engine import models
 from jaxaccum.engine.figures import Figures, Finish, Logs, as_numbers, finished, host_sum
 from jaxaccum.engine.first_state import first_state, own_copy
 from jaxaccum.engine.frozen import Frozen
-from jaxaccum.engine.hooks import Hook
+from jaxaccum.engine.hooks import Hook, evaluated_averages
 from jaxaccum.engine.inference import inference_params, with_chosen_params
 from jaxaccum.engine.loading import Loading
 from jaxaccum.engine.memory import Memory, measure
@@ -85,6 +85,8 @@ class StepwiseEngine:
             raise ValueError("train_metrics=True needs a metrics_fn or finish_metrics.")
         if not isinstance(hooks, Sequence) or not all(isinstance(hook, Hook) for hook in hooks):
             raise TypeError(f"hooks must be a list of Hooks, got {arguments.describe(hooks)}.")
+        if len(evaluated_averages(hooks)) > 1:
+            raise ValueError("Only one EMA can have evaluate=True.")
         adapted = models.adapt(model, frozen, switch_modes=switch_modes)
         self._setup = Setup(
             tx=tx,
@@ -131,7 +133,8 @@ class StepwiseEngine:
         """The trained model in evaluation mode, as a copy that shares the frozen parameters.
 
         Args:
-            state: The state. Under a schedule-free optimizer, its averaged parameters are used.
+            state: The state. Its parameters are those that evaluation uses, so under a
+                schedule-free optimizer or `EMA(evaluate=True)` they are the average.
             params: Parameters to use instead, as they are, such as an `EMA`'s hook state.
 
         Returns:
@@ -151,7 +154,7 @@ class StepwiseEngine:
         trained = self._setup.freezing.trained(self._to_use(state, params))
         return {name: on_host(leaf) for name, leaf in paths.with_names(trained)}
 
-    def memory(self, state: EngineState, batch: object) -> Memory:
+    def memory(self, state: EngineState, batch: object, *, eval_batch: object = None) -> Memory:
         """Compiles what `fit` would run, and tells what it needs on each device.
 
         The state and the batch may consist of `jax.ShapeDtypeStruct`s, as `init` gives for
@@ -160,7 +163,8 @@ class StepwiseEngine:
         Returns:
             The bytes in `.total`. Print the result to see what takes them.
         """
-        return measure(self._programs, idle(state), self._load(state, batch))
+        evaluated = None if eval_batch is None else self._load(state, eval_batch, training=False)
+        return measure(self._programs, idle(state), self._load(state, batch), evaluated)
 
     def train_step(
         self, state: EngineState, batch: object, *, flush: chex.Numeric = False
@@ -189,7 +193,7 @@ class StepwiseEngine:
     def evaluate(self, state: EngineState, loader: Iterable[object]) -> Figures:
         """The loss and the metrics over a whole loader, and its total weight."""
         batches = (self._load(state, x, training=False) for x in nonempty(loader, "eval_loader"))
-        results = [self._evaluate(state, batch) for batch in batches]
+        results = [self._evaluate(state, batch, index) for index, batch in enumerate(batches)]
         tally = host_sum([result.tally for result in results])
         weight = np.sum(jax.device_get([result.weight for result in results]), dtype=float)
         figures = {"loss": tally.loss(np, np.nan), **tally.figures(np, np.nan), "weight": weight}
@@ -263,11 +267,15 @@ class StepwiseEngine:
 
     def _to_use(self, state: EngineState, params: optax.Params | None) -> optax.Params:
         check_state(state)
-        return inference_params(with_chosen_params(state)) if params is None else params
+        if params is not None:
+            return params
+        return inference_params(self._setup.hooks, with_chosen_params(state))
 
-    def _evaluate(self, state: EngineState, batch: Batch, keep_outputs: bool = False) -> Learned:
-        check_state(state)
-        return self._programs.evaluate(with_chosen_params(state), batch, keep_outputs=keep_outputs)
+    def _evaluate(
+        self, state: EngineState, batch: Batch, index: int = 0, keep_outputs: bool = False
+    ) -> Learned:
+        chosen = with_chosen_params(state)
+        return self._programs.evaluate(chosen, batch, index, keep_outputs=keep_outputs)
 
     def _load(self, state: EngineState, batch: object, *, training: bool = True) -> Batch:
         check_state(state)

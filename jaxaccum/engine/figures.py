@@ -88,24 +88,31 @@ def evaluated(metrics: dict[str, float], name: str, argument: str) -> float:
     return figure
 
 
-def hyperparameters(optimizer_state: PyTree) -> dict[str, jax.Array]:
+def hyperparameters(optimizer_state: PyTree, *, constant: bool = False) -> dict[str, jax.Array]:
     """The scalars under `optax.inject_hyperparams`, as the latest update used them.
 
     A name that several optimizers have gets the label of each in front, as `head/learning_rate`.
+    With `constant`, those that follow a schedule are left out.
     """
-    found = _injected(optimizer_state, ())
+    found = _injected(optimizer_state, (), constant)
     uses = collections.Counter(path[-1] for path in found)
     names = {path: "/".join(path) if uses[path[-1]] > 1 else path[-1] for path in found}
     return {names[path]: value for path, value in found.items()}
 
 
-def _injected(state: PyTree, prefix: tuple[str, ...]) -> dict[tuple[str, ...], jax.Array]:
+def _injected(
+    state: PyTree, prefix: tuple[str, ...], constant: bool
+) -> dict[tuple[str, ...], jax.Array]:
     found: dict[tuple[str, ...], jax.Array] = {}
     nodes = jax.tree.leaves_with_path(state, is_leaf=lambda node: isinstance(node, _INJECTED))
     for path, node in nodes:
         if isinstance(node, _INJECTED):
             labels = [key for key in path if not isinstance(key, jax.tree_util.GetAttrKey)]
             at = (*prefix, *(paths.name_of((key,)) for key in labels))
-            found |= {(*at, name): x for name, x in node.hyperparams.items() if not np.ndim(x)}
-            found |= _injected(node.inner_state, at)
+            scheduled = getattr(node, "hyperparams_states", node.hyperparams) if constant else ()
+            scalars = (name for name, x in node.hyperparams.items() if not np.ndim(x))
+            found |= {
+                (*at, name): node.hyperparams[name] for name in scalars if name not in scheduled
+            }
+            found |= _injected(node.inner_state, at, constant)
     return found

@@ -121,6 +121,8 @@ class EMA(Hook[optax.Params]):
         decay: The share of the average that each update keeps.
         warmup: Limits the decay of update `n` to `n / (n + 9)`. Without that, the average of a run
             shorter than about `3 / (1 - decay)` updates stays near the first parameters.
+        evaluate: Whether evaluation, `keep_best`, early stopping, `get_model` and `get_best_model`
+            use the average. Training never does.
 
     Example:
         >>> hooks = [jaxaccum.EMA(0.5)]
@@ -132,6 +134,7 @@ class EMA(Hook[optax.Params]):
 
     decay: float = 0.999
     warmup: bool = dataclasses.field(default=False, kw_only=True)
+    evaluate: bool = dataclasses.field(default=False, kw_only=True)
 
     def __post_init__(self) -> None:
         arguments.number_between("decay", self.decay, 0, 1)
@@ -196,3 +199,15 @@ class EarlyStopping(Hook[dict[str, Any]]):
 
     def should_stop(self, hook_state: dict[str, Any]) -> bool:
         return bool(hook_state["waited"] >= self.patience)
+
+
+def watched_by(hook: Hook[Any]) -> list[str] | None:
+    """The metric and the mode for which the hook's state holds a best value, if it does."""
+    return (
+        [hook.monitor.removeprefix("eval_"), hook.mode] if isinstance(hook, EarlyStopping) else None
+    )
+
+
+def evaluated_averages(hooks: Sequence[Hook[Any]]) -> list[int]:
+    """The positions of the hooks whose state is to be evaluated in the place of the parameters."""
+    return [i for i, hook in enumerate(hooks) if isinstance(hook, EMA) and hook.evaluate]

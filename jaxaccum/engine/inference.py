@@ -1,10 +1,14 @@
-"""The parameters to evaluate, which a schedule-free optimizer does not hold directly."""
+"""The parameters to evaluate, which may be an `EMA`'s or a schedule-free optimizer's average."""
+
+from collections.abc import Sequence
+from typing import Any
 
 import jax
 import optax
 
 from jaxaccum.base import trees
 from jaxaccum.base.trees import PyTree
+from jaxaccum.engine.hooks import Hook, evaluated_averages
 from jaxaccum.engine.state import EngineState
 
 
@@ -22,8 +26,10 @@ def for_inference(state: EngineState) -> EngineState:
     return state._replace(opt_state=state.opt_state._replace(buffer=None, inner_state=inner_state))
 
 
-def inference_params(state: EngineState) -> PyTree:
+def inference_params(hooks: Sequence[Hook[Any]], state: EngineState) -> optax.Params:
     params = state.params
+    for index in evaluated_averages(hooks):
+        return trees.cast_like(state.hook_states[index], params)
     for found in trees.nodes_of_type(state.opt_state.inner_state, optax.contrib.ScheduleFreeState):
         params = _averaged(found, params)
     return params

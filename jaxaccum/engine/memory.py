@@ -10,6 +10,7 @@ from jaxaccum.base import trees
 from jaxaccum.base.trees import PyTree
 from jaxaccum.data.batch import Batch
 from jaxaccum.diagnostics.memory import compiled_bytes, readable
+from jaxaccum.diagnostics.temporaries import Temporary, largest_in
 from jaxaccum.engine import sharing
 from jaxaccum.engine.programs import Programs
 from jaxaccum.engine.state import EngineState
@@ -20,23 +21,33 @@ class Memory:
     """The result of `Engine.memory`, in bytes on one device. Print it to see a table.
 
     Attributes:
-        total: What the larger program needs.
+        total: What the largest program needs.
         parts: What makes up the total, by name.
         programs: What each program needs, by what it does.
+        largest: The largest temporary arrays of the largest program. Each has a `size`, a `dtype`,
+            a `shape`, and your `line` if the compiler has kept it.
     """
 
     total: int
     parts: dict[str, int]
     programs: dict[str, int]
+    largest: tuple[Temporary, ...] = ()
 
     def __str__(self) -> str:
         parts = {**self.parts, "total": self.total}
         lines = [f"{name:<26}{readable(size):>14}" for name, size in parts.items() if size]
         programs = ", ".join(f"{name} needs {readable(x)}" for name, x in self.programs.items())
+        lines += ["The largest temporary arrays:"] * bool(self.largest)
+        for size, dtype, shape, line in self.largest:
+            lines.append(
+                f"  {f'{dtype}{list(shape)}':<24}{readable(size):>14}  {line or ''}".rstrip()
+            )
         return "\n".join([*lines, f"Compiled for each device, not run: {programs}."])
 
 
-def measure(programs: Programs, state: EngineState, batch: Batch) -> Memory:
+def measure(
+    programs: Programs, state: EngineState, batch: Batch, eval_batch: Batch | None
+) -> Memory:
     lowered = programs.lowered_for_fit(state, batch)
     own, base = sharing.parted(programs.setup, state)
 
@@ -46,7 +57,16 @@ def measure(programs: Programs, state: EngineState, batch: Batch) -> Memory:
         unread = _size((own, base)) - analysis.argument_size_in_bytes
         return compiled_bytes(program) + min(max(unread, 0), _size(base))
 
-    needs = {name: need(program.compile()) for name, program in lowered.items()}
+    compiled = {name: program.compile() for name, program in lowered.items()}
+    needs = {name: need(program) for name, program in compiled.items()}
+    if eval_batch is not None:
+        compiled["evaluating"] = programs.evaluate.lower(state, eval_batch, 0).compile()
+        stats: Any = compiled["evaluating"].memory_analysis()
+        # It reads only a part of the state, but all of that stays.
+        working = stats.temp_size_in_bytes + stats.output_size_in_bytes
+        needs["evaluating"] = _size((own, base, eval_batch)) + working
+    largest = max(needs, key=needs.__getitem__)
+    batch = eval_batch if eval_batch is not None and largest == "evaluating" else batch
     total, window = max(needs.values()), state.opt_state
     parts = {
         "parameters": _size(state.params),
@@ -57,7 +77,8 @@ def measure(programs: Programs, state: EngineState, batch: Batch) -> Memory:
     # The compiler leaves out inputs that nothing reads, so the batch may count for less.
     parts["batch"] = min(_size(batch), max(total - sum(parts.values()), 0))
     parts["activations and scratch"] = max(total - sum(parts.values()), 0)
-    return Memory(total=total, parts=parts, programs=needs)
+    temporaries = largest_in(compiled[largest].as_text() or "", count=4)
+    return Memory(total=total, parts=parts, programs=needs, largest=tuple(temporaries))
 
 
 def _size(tree: PyTree) -> int:

@@ -43,7 +43,7 @@ def contribute(
     In training, each replica has its own statistics and keys. Evaluation runs as on one device.
     """
     layout = setup.tx.layout if training else SINGLE
-    params = state.params if training else inference_params(state)
+    params = state.params if training else inference_params(setup.hooks, state)
     size = _rows_at_a_time(setup, batch)
     uses_criterion = isinstance(scoring, ByCriterion)
     # Under `coupled`, every replica scores all replicas' rows, and takes an even part of that.

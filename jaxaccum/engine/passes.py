@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxaccum.base import trees
+from jaxaccum.base import paths, trees
 from jaxaccum.base.totals import Weight, keeping_weight, share_of
 from jaxaccum.base.trees import PyTree
 from jaxaccum.core import cell, microstep, replicas, update
@@ -41,6 +41,7 @@ def accumulate(
 ) -> tuple[EngineState, Learned]:
     """Adds a batch to the open window, straight from the backward pass if nothing forbids."""
     tx, layout, scoring = setup.tx, setup.tx.layout, _for_training(setup)
+    _check_state(setup, state)
     if tx.nonfinite == "skip_microbatch" or hooks.overridden(setup.hooks, "after_backward"):
         return _accumulate_whole(setup, state, batch, keep_outputs)
 
@@ -61,7 +62,6 @@ def accumulate(
         window = cell.count(tx, window, _microbatch(None, own.loss, own.weight))
         return replicas.Stepped(window, result.state, (layout.stacked(own), result.aux))
 
-    update.check_state(tx, state.opt_state, state.params)
     layout.check_batch(batch)
     shared = state._replace(opt_state=None)  # type: ignore[arg-type]
     window, moved, (own, outputs) = replicas.adding(layout, step, state.opt_state, shared, batch)
@@ -94,6 +94,7 @@ def backward_by_grad(
 def add_pending(setup: Setup, state: EngineState, pending: Pending) -> EngineState:
     """Adds a whole gradient to the open window."""
     # Without a loss it came from a cotangent, which is that of a mean and never of a total.
+    _check_state(setup, state)
     batch = _microbatch(*pending)._replace(may_be_total=pending.loss is not None)
     trained = setup.freezing.trained(state.params)
     window = update.ready_for(batch, setup.tx, state.opt_state, trained)
@@ -114,7 +115,14 @@ def forward(setup: Setup, state: EngineState, inputs: Batch, training: bool) -> 
     return layout.map(on_one_replica, state, inputs).split
 
 
-def evaluate(setup: Setup, state: EngineState, batch: Batch, keep_outputs: bool = False) -> Learned:
+def evaluate(
+    setup: Setup, state: EngineState, batch: Batch, index: int = 0, keep_outputs: bool = False
+) -> Learned:
+    """The noise of the batch with that index is its own, and the same at every evaluation."""
+    state = state._replace(
+        key=jax.random.fold_in(jnp.zeros_like(state.key), index),
+        model_state=setup.model.with_streams_for(state.model_state, index),
+    )
     result = contribute(
         setup, setup.scoring, state, batch, None, training=False, keep_outputs=keep_outputs
     )
@@ -134,6 +142,20 @@ def joined(own: Learned) -> Learned:
 def _microbatch(grads: optax.Updates, loss: jax.Array | None, weight: Weight) -> MicroBatch:
     """The one rule by which the Engine weighs a batch, whichever way its gradient goes."""
     return MicroBatch(grads, loss, weight, may_be_total=True)
+
+
+def _check_state(setup: Setup, state: EngineState) -> None:
+    """Raises unless the state was made with settings and a `frozen` like these."""
+    tx, window, trained = setup.tx, state.opt_state, setup.freezing.trained(state.params)
+    update.check_state(tx, window, state.params)
+    if tx.keeps_buffer:
+        changed = paths.names_in(trained) ^ paths.names_in(window.buffer)
+    else:  # An optimizer can do without a gradient, but not without a moment.
+        needed = paths.names_in(jax.eval_shape(tx.optimizer.init, trained))
+        missing = needed - paths.names_in(window.inner_state)
+        changed = paths.ends_among(paths.names_in(trained), missing)
+    if changed:
+        raise ValueError(f"The state was made with another frozen=. {paths.refreezing(changed)}")
 
 
 def _for_training(setup: Setup) -> ByCriterion:

@@ -44,6 +44,15 @@ def is_donated(state: EngineState) -> bool:
     return isinstance(counter, jax.Array) and not is_traced(counter) and counter.is_deleted()
 
 
+def is_lost(state: EngineState) -> bool:
+    """Whether `state` was donated to a step that failed, or is the result of one."""
+    try:
+        jax.block_until_ready(state)
+    except RuntimeError:
+        return True
+    return is_donated(state)
+
+
 def check_state(state: object, *, allow_donated: bool = False) -> None:
     if not isinstance(state, EngineState):
         raise TypeError(f"state must come from engine.init, got a {type(state).__name__}.")

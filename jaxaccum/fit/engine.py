@@ -16,7 +16,8 @@ from jaxaccum.fit.evaluation import Evaluation
 from jaxaccum.fit.log_reader import Limits
 from jaxaccum.fit.loop import Run
 from jaxaccum.fit.progress import History, Record
-from jaxaccum.fit.saver import Saver, read_best
+from jaxaccum.fit.resuming import read_best
+from jaxaccum.fit.saver import Saver
 
 
 class Engine(StepwiseEngine):
@@ -73,7 +74,7 @@ class Engine(StepwiseEngine):
         check_state(state, allow_donated=True)
         best = read_best(checkpoint_dir, state, sharing.parted(self._setup, state).base)
         best = fetched(for_inference(best))
-        variables = Variables(inference_params(best), best.model_state)
+        variables = Variables(inference_params(self._setup.hooks, best), best.model_state)
         return self._setup.model.export(
             placed(variables, Variables(state.params, state.model_state))
         )

@@ -86,7 +86,10 @@ class LogReader:
     def salvage(self) -> None:
         """Completes the history of a run that has failed, without the callback or any check."""
         while self.unread:
-            window = jax.device_get(self.unread.popleft())
+            try:
+                window = jax.device_get(self.unread.popleft())
+            except jax.errors.JaxRuntimeError:  # The device has failed in this window.
+                return
             with contextlib.suppress(Exception):  # The metrics may be what has failed.
                 self.progress.add_window(window.epoch, window.logs, self._figures(window))
                 continue

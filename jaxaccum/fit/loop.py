@@ -14,7 +14,7 @@ from jaxaccum.data.position import Anchor
 from jaxaccum.engine import hooks
 from jaxaccum.engine.loading import Loading
 from jaxaccum.engine.programs import Programs
-from jaxaccum.engine.state import EngineState, is_donated
+from jaxaccum.engine.state import EngineState, is_donated, is_lost
 from jaxaccum.fit import interrupts
 from jaxaccum.fit.evaluation import Evaluation, with_hooks_told
 from jaxaccum.fit.log_reader import Limits, LogReader
@@ -213,11 +213,20 @@ class Run:
 
     def _rescue(self, error: BaseException) -> None:
         """The caller's state was donated, so the exception carries the latest one."""
-        if is_donated(self.state):
-            return
-        vars(error).update(state=self.state, history=self.progress.history)
-        error.add_note("The latest state and history are this exception's .state and .history.")
+        vars(error).update(history=self.progress.history)
         self.reader.salvage()
+        if "RESOURCE_EXHAUSTED" in str(error):
+            error.add_note(
+                "print(engine.memory(state, batch)) shows what takes the memory, and jaxaccum's "
+                "docs/memory.md has the remedies."
+            )
+        if is_lost(self.state):
+            latest = self.saver.latest()
+            saved = f"The last checkpoint is {latest}." if latest else "There is no checkpoint."
+            error.add_note(f"The state is lost. {saved} The history is this exception's .history.")
+            return
+        vars(error).update(state=self.state)
+        error.add_note("The latest state and history are this exception's .state and .history.")
         is_interrupt = isinstance(error, KeyboardInterrupt)
         if self.interrupts.is_impatient or not (is_interrupt or self.interrupts.received):
             return

@@ -1,4 +1,4 @@
-"""The checkpoints of one run of `fit`: where it resumes, when it saves, and what it keeps."""
+"""The checkpoints of one run of `fit`: when it saves, and what it keeps."""
 
 import contextlib
 import logging
@@ -9,18 +9,17 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import optax
 
 from jaxaccum.base import arguments, trees
 from jaxaccum.base.trees import PyTree
-from jaxaccum.checkpoints import folder, format, states
-from jaxaccum.checkpoints.errors import CheckpointNotFoundError
-from jaxaccum.checkpoints.format import Json
+from jaxaccum.checkpoints import folder, states
 from jaxaccum.checkpoints.writer import Writer
 from jaxaccum.data.position import Position
 from jaxaccum.engine import sharing
 from jaxaccum.engine.setup import Setup
 from jaxaccum.engine.state import EngineState, check_state, idle
-from jaxaccum.fit import stored_run
+from jaxaccum.fit import resuming, stored_run
 from jaxaccum.fit.progress import Best, Progress
 
 logger = logging.getLogger("jaxaccum")
@@ -30,11 +29,6 @@ class Snapshot(NamedTuple):
     state: EngineState
     progress: Progress
     position: Position
-
-
-class _Stored(NamedTuple):
-    path: pathlib.Path
-    manifest: Json
 
 
 class Saver:
@@ -52,6 +46,7 @@ class Saver:
         self.writer = None if directory is None else Writer(folder.local_path(directory))
         self.digests = states.Digests()
         self.saved_at = 0
+        self.first_infinities: list[jax.Array] = []
         self.has_warned = False
 
     @contextlib.contextmanager
@@ -69,14 +64,24 @@ class Saver:
         """The latest checkpoint if there is one, and otherwise `state` at the start of a run."""
         # In a notebook, the cell is often run again with the state that its first run used up.
         check_state(state, allow_donated=True)
-        if self.writer is None or (stored := _to_resume_from(self.writer.directory)) is None:
+        if self.writer is None:
             return Snapshot(idle(state), Progress(), Position())
-        progress, position = stored_run.from_json(stored.manifest["run"])
-        self.saved_at = progress.updates
-        logger.info("Resuming from %s, after %d updates.", stored.path, progress.updates)
-        state = states.placed(_read_in_place_of(stored, state, self.setup), state)
-        state = sharing.joined(self.setup, *sharing.parted(self.setup, state))
-        return Snapshot(state, progress, position)
+        if (resumed := resuming.latest_in(self.writer.directory, self.setup, state)) is None:
+            start = Snapshot(idle(state), Progress(), Position())
+        else:
+            start = Snapshot(resumed.state, *stored_run.from_json(resumed.stored.manifest["run"]))
+            self.saved_at, self.writer.damaged = start.progress.updates, resumed.damaged
+            logger.info("Resuming from %s, after %d updates.", resumed.stored.path, self.saved_at)
+        self.first_infinities = self._flaws(start.state).infinities  # Such as a masking bias.
+        return start
+
+    def latest(self) -> pathlib.Path | None:
+        """The last whole checkpoint, once any save has ended."""
+        if self.writer is None:
+            return None
+        self.writer.join()
+        found = [x for x in folder.numbered(self.writer.directory) if x not in self.writer.damaged]
+        return found[-1] if found else None
 
     def is_due(self, progress: Progress) -> bool:
         if self.writer is None:
@@ -100,7 +105,7 @@ class Saver:
         self.writer.start(
             path,
             states.leaves_of(state, left_out),
-            stored_run.as_json(progress, position),
+            stored_run.as_json(progress, position, self.setup.hooks),
             keep=self.keep,
             spared=progress.best.checkpoint if progress.best else None,
         )
@@ -109,13 +114,16 @@ class Saver:
         if self.writer is not None:
             self.writer.wait()
 
-    def _is_sound(self, state: EngineState) -> bool:
-        """A run that has turned to NaN saves nothing more, so its last finite checkpoint stays."""
-        window = state.opt_state
+    def _flaws(self, state: EngineState) -> "_Flaws":
+        window, trained = state.opt_state, self.setup.freezing.trained(state.params)
         # Under the other policies, a non-finite window is skipped and does no harm.
         buffer = window.buffer if self.setup.tx.nonfinite == "propagate" else None
-        trained = self.setup.freezing.trained(state.params)
-        if _is_sound((trained, buffer), (window.inner_state, window.handler_states)):
+        return jax.device_get(_flaws(trained, buffer, (window.inner_state, window.handler_states)))
+
+    def _is_sound(self, state: EngineState) -> bool:
+        """A run that has turned to NaN saves nothing more, so its last finite checkpoint stays."""
+        has_nan, infinities = self._flaws(state)
+        if not has_nan and all(x <= first for x, first in zip(infinities, self.first_infinities)):
             return True
         if not self.has_warned:
             self.has_warned = True
@@ -127,64 +135,14 @@ class Saver:
         return False
 
 
+class _Flaws(NamedTuple):
+    has_nan: jax.Array
+    infinities: list[jax.Array]  # How many each parameter has.
+
+
 @jax.jit
-def _is_sound(finite: PyTree, without_nan: PyTree) -> jax.Array:
+def _flaws(trained: optax.Params, buffer: PyTree, optimizer: PyTree) -> _Flaws:
     """An optimizer's state may hold infinity on purpose, as the best loss before the first does."""
-    checks = [jnp.isfinite(x).all() for x in trees.pick(finite, trees.is_inexact)[0]]
-    checks += [~jnp.isnan(x).any() for x in trees.pick(without_nan, trees.is_inexact)[0]]
-    return jnp.stack(checks).all()
-
-
-def _read_in_place_of(stored: _Stored, state: EngineState, setup: Setup) -> EngineState:
-    """Frees the donated state, once the checkpoint is on the host and is known to fit."""
-    own, base = sharing.parted(setup, state)
-    on_host = states.read_on_host(stored.path, stored.manifest, state, base)
-    for leaf in jax.tree.leaves(own):
-        if isinstance(leaf, jax.Array) and not leaf.is_deleted():
-            leaf.delete()
-    return on_host
-
-
-def _latest_and_latest_of_fit(directory: pathlib.Path) -> tuple[_Stored | None, _Stored | None]:
-    latest = None
-    for path in reversed(folder.checkpoints_in(directory)):
-        stored = _Stored(path, format.read_manifest(path))
-        latest = latest or stored
-        if stored.manifest["run"] is not None:
-            return latest, stored
-    return latest, None
-
-
-def _to_resume_from(directory: pathlib.Path) -> _Stored | None:
-    """The latest checkpoint. One from `save_checkpoint` has no position, so it takes `fit`'s."""
-    latest, of_fit = _latest_and_latest_of_fit(directory)
-    if latest is None or of_fit is None or latest is of_fit:
-        return latest
-    if _moment(latest) == _moment(of_fit):
-        return latest._replace(manifest={**latest.manifest, "run": of_fit.manifest["run"]})
-    warnings.warn(
-        f"{latest.path.name} was not saved by fit, and is not its state at any known place in the "
-        f"data. It is left as it is, and the run resumes from {of_fit.path.name}.",
-        stacklevel=2,
-    )
-    return of_fit
-
-
-def _moment(stored: _Stored) -> list[tuple[str, int | None]]:
-    """The paths of a state's leaves, with the checksums of those that count its steps."""
-    counters = [f"opt_state/{name}" for name in ("updates", "skipped_windows", "micro_step")]
-    leaves = stored.manifest["leaves"]
-    return [(x["path"], x["crc32"] if x["path"] in counters else None) for x in leaves]
-
-
-def read_best(directory: folder.PathLike, like: EngineState, base: PyTree) -> EngineState:
-    """The state of the best checkpoint, on the host apart from the frozen `base`."""
-    path = folder.local_path(directory)
-    _, of_fit = _latest_and_latest_of_fit(path)
-    best = of_fit and stored_run.from_json(of_fit.manifest["run"])[0].best
-    if not best or not (path / best.checkpoint).exists():
-        raise CheckpointNotFoundError(
-            f"There is no best checkpoint in {path}. Give fit an eval_loader and keep_best."
-        )
-    path /= best.checkpoint
-    return states.read_on_host(path, format.read_manifest(path), like, base)
+    checks = [jnp.isnan(x).any() for x in trees.pick((trained, optimizer), trees.is_inexact)[0]]
+    checks += [~jnp.isfinite(x).all() for x in trees.pick(buffer, trees.is_inexact)[0]]
+    return _Flaws(jnp.stack(checks).any(), [jnp.isinf(x).sum() for x in jax.tree.leaves(trained)])

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -12,10 +13,11 @@ from jaxaccum.checkpoints.format import Json
 from jaxaccum.data import loader_state
 from jaxaccum.data.position import Anchor, Fingerprint, Position
 from jaxaccum.engine.figures import Tally
+from jaxaccum.engine.hooks import Hook, watched_by
 from jaxaccum.fit.progress import Best, Progress
 
 
-def as_json(progress: Progress, position: Position) -> Json:
+def as_json(progress: Progress, position: Position, hooks: Sequence[Hook[Any]]) -> Json:
     """A copy, which the run does not change while it is written."""
     anchor = None
     if position.anchor is not None:
@@ -31,6 +33,7 @@ def as_json(progress: Progress, position: Position) -> Json:
         "evaluated_at": progress.evaluated_at,
         "last_evaluated_at": progress.last_evaluated_at,
         "best": progress.best and progress.best._asdict(),
+        "watched": list(map(watched_by, hooks)),
         "history": {name: copy.copy(column) for name, column in progress.history.items()},
         "open_window": [_tally_as_json(tally) for tally in jax.device_get(progress.open_window)],
     }

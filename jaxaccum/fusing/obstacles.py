@@ -6,13 +6,12 @@ before it is added.
 """
 
 import dataclasses
-import pathlib
 from collections.abc import Iterator
 
 import jax
 from jax.extend import core
 
-from jaxaccum.base import compat, jaxprs
+from jaxaccum.base import callers, compat, jaxprs
 from jaxaccum.base.compat import Equation
 from jaxaccum.base.jaxprs import Program
 from jaxaccum.core import mark
@@ -58,7 +57,6 @@ _CAUSES = {
         "the fused step."
     ),
 }
-_LIBRARIES = {"jax", "jaxaccum", "optax", "flax", "equinox"}
 _CONTROL_FLOW = {"scan": "scan", "cond": "branch", "while": "branch", "shard_map": "shard_map"}
 # The result of these is a new array, whatever the size of their operands.
 _CONTRACTIONS = ("dot_general", "conv_general_dilated", "reduce_", "scatter", "ragged_dot")
@@ -204,12 +202,5 @@ def _is_transposed(eqn: Equation) -> bool:
 
 def _worded(kind: str, eqn: Equation) -> str:
     name = eqn.params["name"].lstrip("_") if eqn.primitive.name == "jit" else eqn.primitive.name
-    lines = (x for x in compat.lines_of(eqn) if not _is_in_library(x[0]))
-    where = next((f" at {file}:{line}" for file, line in lines), "")
-    return _CAUSES[kind].format(name=name, where=where)
-
-
-def _is_in_library(file: str) -> bool:
-    """Whether the file is in one of the packages through which a user's step is traced."""
-    packages = (x for x in pathlib.Path(file).parents if (x / "__init__.py").exists())
-    return any(package.name in _LIBRARIES for package in packages)
+    line = callers.users_line(compat.lines_of(eqn))
+    return _CAUSES[kind].format(name=name, where=f" at {line}" if line else "")

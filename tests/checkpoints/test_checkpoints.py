@@ -163,21 +163,31 @@ DAMAGE = {
         "checksum",
     ),
     "other position": (lambda c: edit_manifest(c, lambda m: m["run"].update(epoch=1)), "checksum"),
-    "newer": (lambda c: edit_manifest(c, lambda m: m.update(version=3)), "format version 3"),
 }
 
 
 @pytest.mark.parametrize("kind", DAMAGE)
-def test_a_damaged_checkpoint_is_named_and_left_alone(kind, tmp_path):
-    fit(tmp_path, updates=3)
-    damage, message = DAMAGE[kind]
-    damage(max(tmp_path.iterdir()))
-    before = contents(tmp_path)
+def test_a_damaged_checkpoint_is_named_passed_over_and_left_alone(kind, tmp_path):
+    fit(tmp_path / "run", updates=3)
+    (damage, message), latest = DAMAGE[kind], max((tmp_path / "run").iterdir())
+    damage(latest)
+    before = contents(latest)
+    with pytest.warns(UserWarning, match=f"(?s){message}.*resumes from checkpoint_000001"):
+        assert_unbroken(fit(tmp_path / "run"))
+    assert contents(latest) == before and len(list(latest.parent.iterdir())) == 3
+
+    shutil.copytree(latest, tmp_path / "alone" / latest.name)
     with pytest.raises(CheckpointError, match=message):
+        fit(tmp_path / "alone")
+
+
+def test_a_newer_format_is_not_passed_over(tmp_path):
+    fit(tmp_path, updates=3)
+    edit_manifest(max(tmp_path.iterdir()), lambda manifest: manifest.update(version=99))
+    before = contents(tmp_path)
+    with pytest.raises(CheckpointError, match="format version 99"):
         fit(tmp_path)
     assert contents(tmp_path) == before
-    shutil.rmtree(max(tmp_path.iterdir()))
-    assert_unbroken(fit(tmp_path))
 
 
 @pytest.mark.parametrize("name", ["7", "checkpoint_7"])
@@ -228,7 +238,7 @@ def test_any_tree_of_arrays_and_any_of_the_kept_checkpoints(tmp_path):
 
 
 @pytest.mark.filterwarnings("error:The resumed run")
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_a_stored_run_of_each_format_still_resumes(version, tmp_path):
     """Each was saved mid-window by Ctrl-C in the second epoch. Never regenerate them."""
     shutil.copytree(FIXTURES / f"format_{version}" / "run", tmp_path / "run")

@@ -121,3 +121,5 @@ def test_the_default_budget_is_the_free_memory_where_there_is_a_figure(monkeypat
         suggest_microbatch_size(wide_loss, *SHAPES)
     Device.stats = {"bytes_limit": 10**9 + need(4) * 1.6 + 1, "bytes_in_use": 10**9}
     assert suggest_microbatch_size(wide_loss, *SHAPES) == 4
+    Device.stats |= {"bytes_in_use": 10**8, "bytes_reserved": 9 * 10**8}
+    assert suggest_microbatch_size(wide_loss, *SHAPES) == 4

@@ -161,3 +161,14 @@ def test_a_resumed_run_holds_its_state_once(tmp_path, monkeypatch):
     given = engine.init(params)
     engine.fit(given, data, updates=2, **options)
     assert len(counts) > 4 and max(counts) == 4
+
+
+def test_persistent_workers_give_every_later_epoch_whole(tmp_path):
+    datasets, torchdata = optional("datasets"), optional("torchdata.stateful_dataloader")
+
+    def loader():
+        stream = datasets.Dataset.from_dict({"row": range(16)}).to_iterable_dataset()
+        return torchdata.StatefulDataLoader(stream, 2, num_workers=1, persistent_workers=True)
+
+    fit(tmp_path, loader(), rows=16, updates=3)
+    assert fit(tmp_path, loader(), rows=16, epochs=3)[0] == [3] * 16

@@ -19,6 +19,11 @@ def adapt(model: object, frozen: Frozen, *, switch_modes: bool) -> FunctionModel
     for library, adapter in _ADAPTERS.items():
         if arguments.is_from(model, library, "Module"):
             return importlib.import_module(f"{__name__}.{adapter}").Model(model, modes)
+    if arguments.is_from(model, "keras", "Layer"):
+        raise TypeError(
+            "A Keras model holds its own variables. Give the Engine a function that calls its "
+            "stateless_call, as the recipe in jaxaccum's docs/keras.md does."
+        )
     if isinstance(model, type) or not callable(model):
         raise TypeError(
             "model must be a function model(params, *inputs), or an instance of an NNX, Linen or "

@@ -56,6 +56,10 @@ class FunctionModel(Generic[Module]):
         key = jax.random.key(0)
         return lambda *args, **kwargs: self.apply(variables, Call(args, kwargs), key, False).outputs
 
+    def with_streams_for(self, state: PyTree, index: int) -> PyTree:
+        """The model's state, with its own random streams set for that batch of an evaluation."""
+        return state
+
     def _keywords(
         self, fn: Callable[..., object], inputs: Call, training: bool, **keys: object
     ) -> dict[str, Any]:

@@ -1,10 +1,14 @@
 """Flax NNX modules as models."""
 
+import inspect
 from typing import Any
 
 import jax
 from flax import nnx
 
+from jaxaccum.base import paths, randomness
+from jaxaccum.base.trees import PyTree
+from jaxaccum.core.buffer import clear_buffer
 from jaxaccum.engine.frozen import Layer
 from jaxaccum.engine.models.function import (
     Call,
@@ -12,6 +16,7 @@ from jaxaccum.engine.models.function import (
     Variables,
     without_sown,
 )
+from jaxaccum.engine.models.modes import mode_flags
 from jaxaccum.gradients.microbatched import Applied
 
 # What `Module.train` switches off.
@@ -29,7 +34,15 @@ class Model(FunctionModel[Any]):
     def apply(self, variables: Variables, inputs: Call, key: jax.Array, training: bool) -> Applied:
         model: Any = self._for_training(variables) if training else self.export(variables)
         keys = {"key": key, "rngs": nnx.Rngs(key)}
+        before = dict(paths.with_names(nnx.state(model, nnx.Param)))
         outputs = model(*inputs.args, **self._keywords(model.__call__, inputs, training, **keys))
+        after = paths.with_names(nnx.state(model, nnx.Param))
+        if written := [name for name, x in after if x is not before.get(name, x)]:
+            self.modes.warn_once(
+                f"The model writes to its parameter {written[0]!r} in the forward pass, as "
+                "SpectralNorm and WeightNorm do. That pass uses the new value, but only the "
+                "optimizer changes the Engine's parameters, so training differs from a plain loop."
+            )
         old, new = (dict(nnx.to_flat_state(x)) for x in (variables.state, nnx.state(model)))
         return Applied(outputs, nnx.from_flat_state(without_sown(old, new)))
 
@@ -37,7 +50,17 @@ class Model(FunctionModel[Any]):
         model = self._as_given(variables)
         if self.modes.switches:
             model.eval()
+            for _, layer in _with_views(model):
+                _set_view(layer, training=False)
         return model
+
+    def with_streams_for(self, state: PyTree, index: int) -> PyTree:
+        def restarted(variable: Any) -> Any:
+            if isinstance(variable, nnx.RngKey):
+                return randomness.find_keys(variable).tree_for(index)
+            return clear_buffer(variable) if isinstance(variable, nnx.RngCount) else variable
+
+        return jax.tree.map(restarted, state, is_leaf=lambda x: isinstance(x, nnx.Variable))
 
     def _as_given(self, variables: Variables) -> nnx.Module:
         # The map makes new Variables, which the model may change.
@@ -55,9 +78,31 @@ class Model(FunctionModel[Any]):
         ]
         model.eval()  # A model that overrides both methods may rely on their order.
         model.train()
+        views = _with_views(model)
+        # Their mode cannot be read, so the frozen ones stay as they were given.
+        frozen = self.modes.freezing.covered([layer for layer, _ in views], variables.params)
+        for layer, node in views:
+            if layer.path not in frozen:
+                _set_view(node, training=True)
         switched = [layer for layer, node, flag in in_inference if not getattr(node, flag)]
         staying = self.modes.staying_in_inference(switched, variables.params)
         for layer, node, flag in in_inference:
             if layer.path in staying:
                 setattr(node, flag, True)
         return model
+
+
+def _with_views(model: nnx.Module) -> list[tuple[Layer, Any]]:
+    nodes = (pair for pair in nnx.iter_graph(model) if isinstance(pair[1], nnx.Module))
+    return [
+        (Layer("/".join(map(str, path)), False), x) for path, x in nodes if hasattr(x, "set_view")
+    ]
+
+
+def _set_view(layer: Any, *, training: bool) -> None:
+    """Gives the layer the mode under each name that it asks for. Flax 0.11 has no `nnx.view`."""
+    parameters = inspect.signature(layer.set_view).parameters
+    takes_any = any(x.kind == x.VAR_KEYWORD for x in parameters.values())
+    names = {*parameters, *(_INFERENCE_FLAGS if takes_any else ())}
+    if flags := {name: x for name, x in mode_flags(training).items() if name in names}:
+        layer.set_view(**flags)

@@ -1,0 +1,97 @@
+"""What evaluation sees: its own noise, the right mode, and the average if that is asked for."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+from helpers import optional
+
+from jaxaccum import EMA, Engine
+
+ROW = np.ones(1), np.zeros(1)
+mse = lambda y, target: jnp.mean((y - target) ** 2)
+
+
+class Noisy(nnx.Module):
+    def __init__(self):
+        self.w, self.rngs = nnx.Param(jnp.zeros(())), nnx.Rngs(0)
+
+    def __call__(self, x):
+        return self.w[...] * x + jax.random.normal(self.rngs())
+
+
+@pytest.mark.parametrize("library", ["function", "nnx"])
+def test_each_batch_has_its_own_noise_and_the_same_every_time(library):
+    model = Noisy() if library == "nnx" else lambda w, x, key: w * x + jax.random.normal(key)
+    engine = Engine(model, optax.sgd(0.0), mse)
+    state = engine.init(None if library == "nnx" else 0.0)
+    _, history = engine.fit(state, [ROW], epochs=3, eval_loader=[ROW] * 200, progress=False)
+    (loss,) = set(history["eval_loss"])
+    assert loss == pytest.approx(1, abs=0.25) and len(set(history["loss"])) == 3
+
+
+def test_the_average_is_judged_and_kept_but_not_trained_on(tmp_path):
+    hooks, metrics_fn = [EMA(0.5, evaluate=True)], lambda y, _: {"off": abs(y + 1.25)[0]}
+    engine = Engine(
+        jnp.multiply, optax.sgd(1.0), lambda y, _: y.sum(), metrics_fn=metrics_fn, hooks=hooks
+    )
+    options = {"eval_loader": [ROW], "keep_best": "off", "checkpoint_dir": tmp_path}
+    state, history = engine.fit(engine.init(0.0), [ROW], epochs=3, progress=False, **options)
+    assert history["loss"] == [0, -1, -2] and history["eval_loss"] == [-0.5, -1.25, -2.125]
+    assert engine.get_best_model(state, tmp_path)(1.0) == -1.25
+    assert (engine.get_model(state)(1.0), engine.get_model(state, params=state.params)(1.0)) == (
+        -2.125,
+        -3,
+    )
+    with pytest.raises(ValueError, match="Only one EMA"):
+        Engine(jnp.multiply, optax.sgd(1.0), mse, hooks=hooks * 2)
+
+
+class Viewed(nnx.Module):
+    def __init__(self):
+        self.w, self.offset = nnx.Param(jnp.zeros(())), 3.0
+
+    def set_view(self, deterministic=None):
+        self.offset = 1.0 if deterministic else 2.0
+
+    def __call__(self, x):
+        return self.w[...] * x + self.offset
+
+
+@pytest.mark.parametrize(("switches", "losses"), [(True, (4, 1)), (False, (9, 9))])
+def test_a_layer_with_a_view_follows_the_mode(switches, losses):
+    engine = Engine(nnx.Sequential(Viewed()), optax.sgd(0.0), mse, switch_modes=switches)
+    state, logs = engine.train_step(engine.init(), ROW)
+    assert (logs["loss"], engine.eval_step(state, ROW)["loss"]) == losses
+
+
+def test_a_parameter_that_the_model_writes_is_named():
+    class Writing(Viewed):
+        def __call__(self, x):
+            self.w[...] = self.w[...] / 2
+            return super().__call__(x)
+
+    engine = Engine(nnx.Sequential(Writing()), optax.sgd(0.0), mse)
+    with pytest.warns(UserWarning, match="writes to its parameter 'layers/0/w'"):
+        engine.train_step(engine.init(), ROW)
+
+
+def test_a_keras_model_is_pointed_to_the_recipe():
+    with pytest.raises(TypeError, match="stateless_call"):
+        Engine(optional("keras").Sequential(), optax.sgd(0.0), mse)
+
+
+def test_memory_includes_evaluation_and_names_the_largest_array():
+    def model(w, x):
+        return jnp.sort(x[:, None] * w, axis=0)  # The largest.
+
+    engine = Engine(model, optax.sgd(0.0), jnp.mean)
+    state, batch = engine.init(np.ones(1000)), (np.ones(4), None)
+    assert engine.memory(state, batch).total < 10**6
+    memory = engine.memory(state, batch, eval_batch=(np.ones(5000), None))
+    assert memory.total == memory.programs["evaluating"] == sum(memory.parts.values()) > 2e7
+    line = f"{__file__}:{model.__code__.co_firstlineno + 1}"
+    assert memory.largest[0] == (2 * 10**7, "f32", (5000, 1000), line)
+    assert f"f32[5000, 1000]              19.07 MiB  {line}" in str(memory)
