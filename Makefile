@@ -14,7 +14,7 @@ CHIPS_VENV ?= .venv-chips
 CHIPS_READY := $(foreach stack,colab 0.10 0.12,$(CHIPS_VENV)-$(stack)/.ready)
 CHIPS_TEST := bin/python -m pytest -q -n 2 --dist worksteal chips $(ARGS)
 
-.PHONY: demo test test-loaders test-oldest-orbax test-latest lint bench notebooks chips test-chips \
+.PHONY: demo test test-loaders test-oldest-orbax test-latest docs lint bench notebooks chips test-chips \
 	test-tpu
 
 demo: $(VENV)/.base
@@ -37,6 +37,9 @@ test-oldest-orbax: $(VENV)/.with-test
 test-latest:
 	rm -rf .venv-latest
 	$(MAKE) demo test VENV=.venv-latest PYTHON=$$(.ci/recent-python) PIP_FLAGS=
+
+docs: $(VENV)/.with-test
+	$(BIN)/python docs/reference.py
 
 lint: $(VENV)/.with-lint
 	$(BIN)/ruff check .

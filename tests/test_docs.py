@@ -1,7 +1,6 @@
 """Every example in the README, the manual and the docstrings runs."""
 
 import doctest
-import inspect
 import json
 import pathlib
 import re
@@ -10,9 +9,10 @@ import jax
 import jax.numpy as jnp
 import optax
 import pytest
-from flax import nnx
+from helpers import optional
 
 import jaxaccum
+from docs import reference
 
 ROOT = pathlib.Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -27,6 +27,8 @@ def examples(text):
 @pytest.mark.parametrize("page", [p for p in PAGES if examples(p.read_text())], ids=by_name)
 def test_the_examples_of_a_page_run_in_order(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    if page.name == "keras.md":
+        optional("keras")
     namespace = {"__name__": "__main__"}
     for index, example in enumerate(examples(page.read_text())):
         exec(compile(example, f"{page.name}, example {index + 1}", "exec"), namespace)
@@ -35,59 +37,35 @@ def test_the_examples_of_a_page_run_in_order(page, tmp_path, monkeypatch):
         assert report.updates == 100 and report.value < 0.01
 
 
-API = dict(
-    re.findall(r"^### (\w+)\n(.*?)(?=^##|\Z)", (ROOT / "docs/api.md").read_text(), re.M | re.S)
-)
-
-
-def test_the_api_page_has_an_example_for_each_public_name():
-    assert sorted(API) == sorted(jaxaccum.__all__)
-    assert all(f"jaxaccum.{name}" in "".join(examples(text)) for name, text in API.items())
-
-
-def parameters(fn):
-    """Whether an argument may also come by name is left to `help`."""
-    found = inspect.signature(fn).parameters.values()
-    plain = lambda kind: max(kind, inspect.Parameter.POSITIONAL_OR_KEYWORD)
-    return [(x.name, plain(x.kind), x.default) for x in found if x.name != "self"]
-
-
-def documented(signature):
-    return parameters(eval(f"lambda {' '.join(signature.split())}: None", {"nnx": nnx}))
-
-
-# Users get, catch or subclass these, and do not call them.
-WITHOUT_SIGNATURE = {
-    *("AccumulationState", "CheckpointError", "CheckpointNotFoundError", "EngineState"),
-    *("Equivalence", "Hook", "Report", "TrainState", "Windows"),
-}
+def test_the_api_page_is_current():
+    assert reference.PAGE.read_text() == reference.page(), "Run make docs."
+    assert sorted(" ".join(reference.SUBJECTS.values()).split()) == sorted(jaxaccum.__all__)
 
 
 @pytest.mark.parametrize("name", jaxaccum.__all__)
-def test_the_api_page_has_the_true_signature(name):
-    public, given = getattr(jaxaccum, name), re.match(r"\n`\((.*?)\)`", API[name], re.S)
-    assert (given is None) == (name in WITHOUT_SIGNATURE)
-    if given is not None:
-        assert documented(given[1]) == parameters(public.__init__ if "Cell" in name else public)
+def test_every_argument_and_result_is_documented(name):
+    """What all methods of a class share may stand once, with the class."""
+    public = getattr(jaxaccum, name)
+    callables = [(x, x.__doc__) for x in reference.methods(name).values() if callable(x)]
+    if made_by := reference.constructor(name):
+        callables.append((made_by, ""))
+    for fn, own in callables:
+        for argument in reference.parameters(fn):
+            explained = rf"^ +\**{argument.name}:|`\**{argument.name}`"
+            assert re.search(explained, own + public.__doc__, re.M), (fn.__name__, argument.name)
+    assert isinstance(public, type) or "Returns:" in public.__doc__
 
 
-def test_the_api_page_has_the_true_signature_of_each_method_of_the_engine():
-    listed = re.findall(r"`(\w+)\((.*?)\)`", API["Engine"])
-    methods = {name: fn for name, fn in inspect.getmembers(jaxaccum.Engine) if name[0] != "_"}
-    true = {name: parameters(fn) for name, fn in methods.items()}
-    assert {name: documented(signature) for name, signature in listed} == true
-
-
-@pytest.mark.parametrize(
-    "name", [n for n in jaxaccum.__all__ if ">>>" in getattr(jaxaccum, n).__doc__]
-)
+@pytest.mark.parametrize("name", jaxaccum.__all__)
 def test_docstring(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = {"jax": jax, "jnp": jnp, "optax": optax, "jaxaccum": jaxaccum}
     test = doctest.DocTestParser().get_doctest(
         getattr(jaxaccum, name).__doc__, names, name, None, 0
     )
-    assert not doctest.DocTestRunner(optionflags=doctest.ELLIPSIS).run(test).failed
+    assert (
+        test.examples and not doctest.DocTestRunner(optionflags=doctest.ELLIPSIS).run(test).failed
+    )
 
 
 @pytest.mark.parametrize("page", PAGES, ids=by_name)

@@ -54,9 +54,9 @@ class AccumulationCell(nnx.Module):
         return report(self.optimizer.opt_state).updates
 
     def __call__(self, loss: jax.Array, grads: optax.Updates, **keywords: object) -> jax.Array:
-        """Takes a micro-batch's unscaled loss and its gradients, and returns the loss.
+        """Takes a micro-batch's unscaled `loss` and its `grads`, and returns the loss.
 
-        `weight`, `flush` and other keywords go to the transform.
+        `weight`, `flush` and other `keywords` go to the transform.
         """
         self.optimizer.update(self.model, grads, value=loss, **keywords)
         self.optimizer.step[...] = self.step.astype(self.optimizer.step.dtype)

@@ -32,6 +32,9 @@ def from_multisteps(
     Returns:
         The state for `tx`, with the optimizer's state, the open window and the update count.
 
+    Raises:
+        ValueError: If `tx` has another optimizer, fewer steps than the window holds, or a mesh.
+
     Example:
         >>> params, old = jnp.zeros(()), optax.MultiSteps(optax.sgd(1.0), 2)
         >>> _, saved = old.update(jnp.array(1.0), old.init(params))

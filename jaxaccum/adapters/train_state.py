@@ -32,7 +32,10 @@ class TrainState(train_state.TrainState):
         tx: optax.GradientTransformation,
         **kwargs: Any,
     ) -> Self:
-        """Makes the first state. `tx` must hold exactly one `GradientAccumulation`."""
+        """Makes the first state, from Flax's `apply_fn`, `params` and further fields in `kwargs`.
+
+        `tx` must hold exactly one `GradientAccumulation`.
+        """
         if arguments.has_fp8_statistics(params):
             raise ValueError(arguments.FP8_PROBLEM)
         opt_state = tx.init(params)
@@ -50,7 +53,10 @@ class TrainState(train_state.TrainState):
         flush: chex.Numeric = False,
         **kwargs: Any,
     ) -> Self:
-        """Takes one micro-step. As in Flax, other keywords replace fields of the state."""
+        """Takes one micro-step with `grads`, and returns the next state.
+
+        `weight`, `value` and `flush` go to the transform. As in Flax, `kwargs` replace fields.
+        """
         given = {"weight": weight, "value": value, "flush": flush}
         keywords = {name: x for name, x in given.items() if x is not None}
         updates, opt_state = self.tx.update(grads, self.opt_state, self.params, **keywords)

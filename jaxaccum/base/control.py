@@ -21,6 +21,10 @@ def run_if(condition: bool | jax.Array, change: Callable[[Carry], Carry], carry:
 
     This is a loop of zero or one pass. With `lax.cond`, XLA's GPU compiler copies all that the idle
     branch passes through, but every compiler updates the carry of a loop in place.
+
+    It has one price. Before JAX 0.12, a GPU's compiler overestimates the loop's memory, so its
+    three schedules tie. The one that it takes allocates an unfused step's gradient before it has
+    freed the logits.
     """
     if not trees.is_traced(condition):
         return change(carry) if condition else carry

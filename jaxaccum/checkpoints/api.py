@@ -23,6 +23,9 @@ def save_checkpoint(directory: PathLike, state: PyTree, *, keep: int | None = No
     Returns:
         The path of the new checkpoint, which is complete by then.
 
+    Raises:
+        CheckpointError: If the folder holds other things, or the save fails.
+
     Example:
         >>> jaxaccum.save_checkpoint("saved", {"w": jnp.ones(2)}).name
         'checkpoint_000001'
@@ -44,7 +47,7 @@ def restore_checkpoint(directory: PathLike, like: Tree) -> Tree:
     Args:
         directory: The folder or the checkpoint.
         like: A fresh state, which gives the structure and the shardings. It may be for another
-            number of replicas.
+            number of replicas, and may consist of `jax.ShapeDtypeStruct`s.
 
     Returns:
         The saved state. A 64-bit number that JAX would cut off comes back as a NumPy array.

@@ -83,6 +83,9 @@ def accumulate_buffer(
             each call, such as the number of the step. Without it they are rounded to the nearest,
             and so stop growing after a few hundred terms.
 
+    Returns:
+        The new sums.
+
     Example:
         >>> buffer = jaxaccum.accumulate_buffer(jnp.zeros(2), jnp.array([2.0, 4.0]), 1 / 2)
         >>> buffer.tolist()
@@ -127,6 +130,12 @@ def times(x: jax.Array, factor: jax.Array) -> jax.Array:
 
 def clear_buffer(buffer: Tree) -> Tree:
     """Returns zeros with the shapes, dtypes and shardings of `buffer`, whatever it held.
+
+    Args:
+        buffer: A pytree of sums.
+
+    Returns:
+        A pytree of zeros.
 
     Example:
         >>> jaxaccum.clear_buffer(jnp.array([1.0, jnp.nan])).tolist()

@@ -13,6 +13,7 @@ from jaxaccum.parallel.layouts import Layout, Mapped
 
 P = ParamSpec("P")
 Result = TypeVar("Result")
+Step = Callable[[AccumulationState, PyTree, PyTree], "Stepped"]
 Adding = Callable[[Settings, AccumulationState, MicroBatch], AccumulationState]
 Closing = Callable[Concatenate[Settings, AccumulationState, P], tuple[Result, AccumulationState]]
 
@@ -66,11 +67,7 @@ def all_together(close: Closing[P, Result]) -> Closing[P, Result]:
 
 
 def adding(
-    layout: Layout,
-    step: Callable[[AccumulationState, PyTree, PyTree], Stepped],
-    state: AccumulationState,
-    shared: PyTree,
-    split: PyTree,
+    layout: Layout, step: Step, state: AccumulationState, shared: PyTree, split: PyTree
 ) -> Stepped:
     """As `_on_each`, but the optimizer's state stays outside, where it may be split."""
     stepped = _on_each(
@@ -82,11 +79,7 @@ def adding(
 
 
 def _on_each(
-    layout: Layout,
-    step: Callable[[AccumulationState, PyTree, PyTree], Stepped],
-    state: AccumulationState,
-    shared: PyTree,
-    split: PyTree,
+    layout: Layout, step: Step, state: AccumulationState, shared: PyTree, split: PyTree
 ) -> Stepped:
     """Calls `step(state, shared, split)` on each replica, with that replica's window."""
 

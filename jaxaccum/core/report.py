@@ -25,6 +25,11 @@ class Report(NamedTuple):
         value: The last closed window's weighted mean of `value=`, or NaN if it had none.
         weight: That window's total weight.
         grad_norm: The norm of its mean gradient: unscaled, before handlers and clipping.
+
+    Example:
+        >>> state = jaxaccum.GradientAccumulation(optax.sgd(1.0), steps=2).init(0.0)
+        >>> jaxaccum.report(state)._asdict()["updates"].item()
+        0
     """
 
     updated: jax.Array
@@ -49,6 +54,9 @@ def report(state: PyTree) -> Report:
 
     Returns:
         A `Report`. Its arrays are copies, so it outlives a state that is donated.
+
+    Raises:
+        ValueError: If `state` holds no accumulation state, or several.
 
     Example:
         >>> tx = jaxaccum.GradientAccumulation(optax.sgd(1.0), steps=2)

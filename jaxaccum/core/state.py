@@ -26,6 +26,12 @@ class AccumulationState(NamedTuple):
         micro_step: The number of micro-batches in the open window.
         buffer: Their sum of `grads * weight / steps`, or `None` with `steps=1`.
         inner_state: The state of the wrapped optimizer.
+
+    Example:
+        >>> tx = jaxaccum.GradientAccumulation(optax.sgd(1.0), steps=4)
+        >>> _, state = tx.update(2.0, tx.init(0.0))
+        >>> int(state.micro_step), float(state.buffer)
+        (1, 0.5)
     """
 
     # Users' checkpoints hold these names. None is `count`, `value` or `scale`, because

@@ -65,6 +65,10 @@ def GradientAccumulation(
     Returns:
         An optax transformation whose state is an `AccumulationState`.
 
+    Raises:
+        ValueError: From `update`, if a gradient does not match its parameter, a weight that can be
+            read is negative or not finite, or the state was made with other options.
+
     Example:
         >>> tx = jaxaccum.GradientAccumulation(optax.sgd(1.0), steps=2)
         >>> state = tx.init(jnp.zeros(()))

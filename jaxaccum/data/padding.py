@@ -26,6 +26,9 @@ class Padding:
         lengths: The lengths to choose from for the second axis. A batch gets the least that fits.
         rows: The number of rows of a full batch.
 
+    Raises:
+        ValueError: If a batch lacks an array that `fill` names, or is longer than it may be.
+
     Example:
         >>> pad = jaxaccum.Padding({"labels": -100}, lengths=[4, 8], rows=2)
         >>> pad({"labels": [[5, 6, 7]]})["labels"].tolist()

@@ -56,7 +56,7 @@ class Windows(Generic[Item]):
         return len(self) / self.steps if self.remainder == "carry" else self.total_updates(1)
 
     def total_updates(self, epochs: int) -> int:
-        """The number of windows that close in so many epochs, for sizing a schedule."""
+        """The number of windows that close in so many `epochs`, for sizing a schedule."""
         epochs = arguments.positive_int("epochs", epochs)
         if self.remainder == "carry":
             return count_updates([epochs * len(self)], self.steps, self.remainder)
@@ -137,6 +137,9 @@ def windows(loader: Iterable[Item], steps: int, remainder: str = "flush") -> Win
     Returns:
         An iterable of `(batch, flush)` that can be used for every epoch.
 
+    Raises:
+        ValueError: If an epoch has no batch, or under `"drop"` too few for one window.
+
     Example:
         >>> list(jaxaccum.windows("abc", steps=2))
         [('a', False), ('b', False), ('c', True)]
@@ -153,6 +156,16 @@ def accumulate_gradient(
     **options: Any,
 ) -> tuple[optax.GradientTransformationExtraArgs, Windows[Item]]:
     """Returns `GradientAccumulation(optimizer, steps, **options)` and the `windows` that match it.
+
+    Args:
+        optimizer: An optax transformation.
+        loader: An iterable of micro-batches.
+        steps: The number of micro-batches per update.
+        remainder: As for `windows`.
+        **options: Those of `GradientAccumulation`.
+
+    Returns:
+        The transform and its `Windows`.
 
     Example:
         >>> tx, data = jaxaccum.accumulate_gradient(optax.sgd(0.1), range(10), 4, clip_norm=1.0)

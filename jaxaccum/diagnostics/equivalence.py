@@ -55,6 +55,12 @@ class Equivalence:
         worst_leaves: The paths that add most to the distance, each with its own relative error.
         cause: `None` if they agree. Otherwise the likely reason: `"weights"`, `"summed"`,
             `"coupled"`, `"random"`, `"rounding"` or `"nonfinite"`.
+
+    Example:
+        >>> verdict = jaxaccum.check_equivalence(lambda w, x: jnp.mean(w * x), 1.0, jnp.arange(8.0))
+        Equivalent: ...
+        >>> bool(verdict), verdict.cause
+        (True, None)
     """
 
     error: float

@@ -62,6 +62,9 @@ def suggest_microbatch_size(
     Returns:
         A number of rows, at most the batch's.
 
+    Raises:
+        ValueError: If not even one row fits.
+
     Example:
         >>> loss_fn = lambda w, x: jnp.mean(jnp.tanh(x @ w))
         >>> w, x = jnp.ones((8, 64)), jnp.ones((32, 8))

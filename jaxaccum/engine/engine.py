@@ -122,6 +122,9 @@ class StepwiseEngine:
             batch: An example batch, from which a Linen module makes its variables.
             key: Seeds that, and the keys that the model gets. The default is seed 0.
             trained_params: Values for the trained parameters, as from `get_trained_params`.
+
+        Returns:
+            The `EngineState`.
         """
         example = None if batch is None else as_arrays(batch)
         key = jax.random.key(0) if key is None else key
@@ -149,7 +152,7 @@ class StepwiseEngine:
     ) -> dict[str, np.ndarray]:
         """The parameters that are not frozen, by their paths, as `safetensors` saves them.
 
-        The arguments are those of `get_model`. `init(trained_params=...)` takes the result back.
+        `params` is as for `get_model`. `init(trained_params=...)` takes the result back.
         """
         trained = self._setup.freezing.trained(self._to_use(state, params))
         return {name: on_host(leaf) for name, leaf in paths.with_names(trained)}
@@ -160,8 +163,11 @@ class StepwiseEngine:
         The state and the batch may consist of `jax.ShapeDtypeStruct`s, as `init` gives for
         parameters of that kind. Their shardings say which devices to compile for.
 
+        Given an `eval_batch`, it covers evaluation too.
+
         Returns:
-            The bytes in `.total`. Print the result to see what takes them.
+            The bytes in `.total`, by name in `.parts`, and by program in `.programs`. `.largest`
+            has the largest temporary arrays. Print the result to see all that.
         """
         evaluated = None if eval_batch is None else self._load(state, eval_batch, training=False)
         return measure(self._programs, idle(state), self._load(state, batch), evaluated)
@@ -171,8 +177,10 @@ class StepwiseEngine:
     ) -> tuple[EngineState, Logs]:
         """Takes one compiled micro-step. `state` is donated, so go on with the one returned.
 
-        The logs hold the micro-batch's unscaled `"loss"`, its terms and training metrics, the
-        fields of `Report`, and the hyperparameters under `optax.inject_hyperparams`.
+        Returns:
+            The next state and the logs. These hold the micro-batch's unscaled `"loss"`, its terms
+            and training metrics, the fields of `Report`, and the hyperparameters under
+            `optax.inject_hyperparams`.
         """
         state, step = self._programs.train(idle(state), self._load(state, batch), flush)
         logs, hyperparameters = step.closed
@@ -185,13 +193,16 @@ class StepwiseEngine:
         return state, {**hyperparameters, **step.figures, **logs}
 
     def eval_step(self, state: EngineState, batch: object) -> Logs:
-        """The `"loss"`, the `"weight"` and the metrics of one batch, in evaluation mode."""
+        """The `"loss"`, the `"weight"` and the metrics of one batch, in evaluation mode.
+
+        Every call draws the same noise. `evaluate` gives each batch its own.
+        """
         loss, weight, tally, *_ = self._evaluate(state, self._load(state, batch, training=False))
         figures = {"loss": loss, **tally.figures(jnp, 0), "weight": weight}
         return finished(figures, self._setup.finish_metrics)
 
     def evaluate(self, state: EngineState, loader: Iterable[object]) -> Figures:
-        """The loss and the metrics over a whole loader, and its total weight."""
+        """The loss and the metrics over a whole `loader`, and its total weight."""
         batches = (self._load(state, x, training=False) for x in nonempty(loader, "eval_loader"))
         results = [self._evaluate(state, batch, index) for index, batch in enumerate(batches)]
         tally = host_sum([result.tally for result in results])
@@ -200,7 +211,7 @@ class StepwiseEngine:
         return as_numbers(finished(as_numbers(figures), self._setup.finish_metrics))
 
     def forward(self, state: EngineState, *inputs: object, training: bool = True) -> PyTree:
-        """The model's outputs. In training, dropout is that of the next `backward`."""
+        """The model's outputs for `inputs`. If `training`, with the next `backward`'s dropout."""
         check_state(state)
         loaded = self._loading.as_it_is(as_arrays(inputs), state)
         return self._programs.forward(with_chosen_params(state), loaded, training=training)
@@ -208,7 +219,7 @@ class StepwiseEngine:
     def calc_loss(
         self, outputs: PyTree, labels: object, *, params: optax.Params | None = None
     ) -> jax.Array:
-        """The unscaled `criterion(*outputs, *labels)`, as one number."""
+        """The criterion's unscaled loss for `outputs` and `labels`. It may need `params`."""
         if params is None and asks_for_params(self._setup.scoring.criterion):
             raise TypeError("The criterion takes the parameters, so pass params=state.params.")
         return value_of(self._setup.scoring.loss(params, outputs, as_arrays(labels)))
@@ -218,12 +229,12 @@ class StepwiseEngine:
         return self._programs.backward(idle(state), self._load(state, batch))
 
     def backward_by_grad(self, state: EngineState, batch: object, cotangent: PyTree) -> EngineState:
-        """Like `backward`, from the unscaled cotangent that a mean loss gives the outputs."""
+        """As `backward`, from the unscaled `cotangent` that a mean loss gives the outputs."""
         loaded: Any = self._loading.as_it_is(as_arrays((batch, cotangent)), idle(state))
         return self._programs.backward_by_grad(state, *loaded)[0]
 
     def step(self, state: EngineState, *, flush: chex.Numeric = False) -> tuple[EngineState, Logs]:
-        """Accumulates the gradients of `backward`, and updates if the window closes. Donates."""
+        """As `train_step`, for the gradients of `backward`. Without any, raises `ValueError`."""
         check_state(state)
         if state.pending is None:
             raise ValueError("step has no gradients. Call backward or backward_by_grad before it.")
@@ -242,7 +253,7 @@ class StepwiseEngine:
         forward_only: bool = False,
         return_loss: bool = True,
     ) -> tuple[EngineState, tuple[PyTree, PyTree, PyTree]]:
-        """Loads one batch and trains on it as `train_step` does, or evaluates if `forward_only`.
+        """Trains on the next batch of `data_iter`, or evaluates it if `forward_only`.
 
         Returns:
             The new state and `(output, label, loss)`. The last two are `None` without

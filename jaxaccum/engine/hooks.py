@@ -26,8 +26,10 @@ class Hook(Generic[HookState]):
     hook remembers belongs in its `hook_state`, a pytree of arrays that is kept in
     `state.hook_states` and in checkpoints.
 
-    `init`, `after_evaluation` and `should_stop` run on the host. The others are traced into the
-    compiled step, so their Python code runs only while compiling; print with `jax.debug.print`.
+    `params` are the present parameters, `logs` has the loss and the fields of `Report`, and
+    `training` is false in evaluation. `init`, `after_evaluation` and `should_stop` run on the host.
+    The others are traced into the compiled step, so their Python code runs only while compiling;
+    print with `jax.debug.print`.
 
     Example:
         >>> class CountUpdates(jaxaccum.Hook):
@@ -47,16 +49,16 @@ class Hook(Generic[HookState]):
     def before_forward(
         self, hook_state: HookState, inputs: tuple[PyTree, ...], training: bool
     ) -> PyTree:
-        """Traced. May replace the tuple of the model's inputs."""
+        """Traced. May replace the tuple of the model's `inputs`."""
 
     def after_forward(self, hook_state: HookState, outputs: PyTree, training: bool) -> PyTree:
-        """Traced. May replace the model's outputs."""
+        """Traced. May replace the model's `outputs`."""
 
     def before_backward(self, hook_state: HookState, loss: jax.Array) -> jax.Array | None:
-        """Traced. May replace the unscaled loss that is differentiated, but not the logged one."""
+        """Traced. May replace the unscaled `loss` to differentiate, but not the logged one."""
 
     def after_backward(self, hook_state: HookState, grads: optax.Updates) -> optax.Updates | None:
-        """Traced. May replace the micro-batch's gradients, which carry the loss scale."""
+        """Traced. May replace the micro-batch's `grads`, which carry the loss scale."""
 
     def after_microstep(
         self, hook_state: HookState, params: optax.Params, logs: Logs
@@ -69,7 +71,7 @@ class Hook(Generic[HookState]):
         """Traced, and runs only after the optimizer did. May replace the hook state."""
 
     def after_evaluation(self, hook_state: HookState, metrics: Figures) -> HookState | None:
-        """Host, in `fit`. May replace the hook state."""
+        """Host, in `fit`. Gets the evaluation's `metrics`, and may replace the hook state."""
 
     def should_stop(self, hook_state: HookState) -> bool:
         """Host, in `fit`: at the start and after each evaluation.

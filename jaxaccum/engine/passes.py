@@ -151,7 +151,9 @@ def _check_state(setup: Setup, state: EngineState) -> None:
     if tx.keeps_buffer:
         changed = paths.names_in(trained) ^ paths.names_in(window.buffer)
     else:  # An optimizer can do without a gradient, but not without a moment.
-        needed = paths.names_in(jax.eval_shape(tx.optimizer.init, trained))
+        needed = set()
+        with contextlib.suppress(TypeError):  # An init that reads values cannot be traced.
+            needed = paths.names_in(jax.eval_shape(tx.optimizer.init, trained))
         missing = needed - paths.names_in(window.inner_state)
         changed = paths.ends_among(paths.names_in(trained), missing)
     if changed:

@@ -29,6 +29,11 @@ class EngineState(NamedTuple):
         key: The random key of the next micro-step.
         hook_states: One state per hook, in their order.
         pending: The gradients between `backward` and `step`, and otherwise `None`.
+
+    Example:
+        >>> state = jaxaccum.Engine(jnp.multiply, optax.sgd(0.1), jnp.vdot).init(2.0)
+        >>> float(state.params), state.pending
+        (2.0, None)
     """
 
     params: optax.Params

@@ -27,6 +27,10 @@ class Engine(StepwiseEngine):
     `criterion(*outputs, *labels)`. A model that names `key`, `train`, `training` or
     `deterministic` among its arguments gets a fresh key and the mode.
 
+    In every method, `state` is an `EngineState` and `batch` is one micro-batch as the loader gives
+    it. With `flush`, that micro-batch closes its window early. A state that an earlier step has
+    used up raises a `ValueError`.
+
     Args:
         model: A function `model(params, *inputs)`, or an NNX, Linen or Equinox module. An Equinox
             model takes one example, and is mapped over the rows with `axis_name="batch"`.
@@ -37,7 +41,8 @@ class Engine(StepwiseEngine):
         keyword_inputs: Passes a dict of inputs as keywords, as in `model(input_ids=...)`. A batch
             may then be one dict, whose entry `"labels"` goes to the criterion.
         weight_fn: Counts the tokens that the loss is the mean of, from the batch as the loader
-            gives it. The default is the number of rows. A loss that is a `Mean` needs none.
+            gives it. The default is the number of rows. A loss that is a `Mean` needs none, except
+            for `padding`, which is checked with it.
         metrics_fn: Takes what `criterion` takes, and returns a dict of metrics. A scalar is a
             mean like the loss, a `Mean` has its own count, and any other array is summed.
         finish_metrics: Takes the dict of the loss and the summed metrics on the host, and returns a
@@ -67,9 +72,12 @@ class Engine(StepwiseEngine):
     """
 
     def get_best_model(self, state: EngineState, checkpoint_dir: str | os.PathLike[str]) -> Any:
-        """As `get_model`, for the checkpoint that `fit` kept in that folder under `keep_best`.
+        """As `get_model`, for the checkpoint that `fit` kept in `checkpoint_dir` under `keep_best`.
 
         `state` is any state of this Engine, and gives only the structure and the devices.
+
+        Raises:
+            CheckpointNotFoundError: If the folder has no such checkpoint.
         """
         check_state(state, allow_donated=True)
         best = read_best(checkpoint_dir, state, sharing.parted(self._setup, state).base)
@@ -80,9 +88,10 @@ class Engine(StepwiseEngine):
         )
 
     def total_updates(self, loader: Loader, epochs: int, *, remainder: str | None = None) -> int:
-        """The number of updates that `fit` makes in so many epochs, for sizing a schedule.
+        """The number of updates that `fit` makes in so many `epochs`, for sizing a schedule.
 
-        It assumes that no window is skipped. A loader without a length is read through to count it.
+        `loader` and `remainder` are those of `fit`. It assumes that no window is skipped. A loader
+        without a length is read through to count it.
         """
         tx = self._setup.tx
         epochs = arguments.positive_int("epochs", epochs)
@@ -139,6 +148,11 @@ class Engine(StepwiseEngine):
 
         Returns:
             The last state, and a history: a dict of lists with an entry for each closed window.
+
+        Raises:
+            FloatingPointError: After `max_consecutive_skips` skipped windows in a row.
+            CheckpointError: If the folder cannot be used, its checkpoint does not fit, or a save
+                fails.
         """
         arguments.function("callback", callback, optional=True)
         epochs = 1 if epochs is None and updates is None else epochs

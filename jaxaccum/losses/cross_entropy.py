@@ -52,6 +52,9 @@ def linear_cross_entropy(
     Returns:
         The weighted mean over the tokens that count, or 0 if there is none.
 
+    Raises:
+        ValueError: If the shapes do not agree, or a label or a weight that can be read is bad.
+
     Example:
         >>> hidden, embedding = jnp.ones((2, 3, 8)), jnp.zeros((100, 8))
         >>> labels = jnp.array([[5, 7, -100], [9, -100, -100]])

@@ -34,8 +34,9 @@ def spec_of(leaf: object) -> tuple[str | tuple[str, ...] | None, ...]:
 def sharded_like(x: jax.Array, like: jax.Array) -> jax.Array:
     """`x`, sharded as `like` is. Under jit, an Auto sharding can be inherited, but not read."""
     sharding = jax.typeof(like).sharding
-    if jnp.shape(x) == like.shape and any(sharding.spec):
-        x = compat.reshard(x, sharding)
+    if jnp.ndim(x) and any(sharding.spec):  # It may have more leading axes than `like`.
+        spec = PartitionSpec(*[None] * (x.ndim - like.ndim), *sharding.spec)
+        x = compat.reshard(x, sharding.update(spec=spec))
     return jnp.where(False, like.astype(x.dtype), x)
 
 

@@ -70,6 +70,12 @@ def autocast(fn: Any = None, dtype: Any = None) -> Any:
 def full_precision(fn: Callable[P, R]) -> Callable[P, R]:
     """Keeps `fn` as it is written when it is called inside `autocast`. Also a decorator.
 
+    Args:
+        fn: A part of a model, such as a layer whose results overflow float16.
+
+    Returns:
+        A function with the signature of `fn`.
+
     Example:
         >>> head = jaxaccum.full_precision(jnp.matmul)
         >>> model = jaxaccum.autocast(lambda x: head(x, jnp.ones((2, 1))), jnp.bfloat16)
