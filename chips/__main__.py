@@ -65,15 +65,16 @@ def devices(chip: Chip) -> None:
         model = Decoder(chip.half)
         staying, programs = steps.on_all(chip, model, split=split)
         sizes = staying, *(programs[name].total for name in ("closing", "accumulating", "fused"))
-        largest = limits.largest_decoder(
-            chip,
-            lambda chip, model: max(steps.on_all(chip, model, split=split).programs.values()).total,
-        )
+
+        def in_fit(chip: Chip, model: Decoder) -> int:
+            return max(steps.on_all(chip, model, split=split, fused=False).programs.values()).total
+
+        largest = limits.largest_decoder(chip, in_fit)
         return [*(x / models.size_of(model.params) for x in sizes), limits.millions(largest)]
 
     header = [f"{len(chip.devices)} devices, in parameter sizes", "Staying", "Closing"]
     rows = [["mesh=", *cells(False)], ["shard_optimizer=True", *cells(True)]]
-    table([*header, "Accumulating", "A fused step", "Largest decoder"], rows)
+    table([*header, "Accumulating", "A fused step", "Largest decoder in fit"], rows)
 
 
 def lora(chip: Chip) -> None:

@@ -133,7 +133,7 @@ class Shared(NamedTuple):
     programs: dict[str, Plan]
 
 
-def on_all(chip: Chip, model: Decoder, *, split: bool) -> Shared:
+def on_all(chip: Chip, model: Decoder, *, split: bool, fused: bool = True) -> Shared:
     """`fit`'s programs and a fused step, with one row on each device."""
     mesh = jax.sharding.Mesh(np.array(chip.devices), ("data",))
     tx = ours(mesh=mesh, shard_optimizer=split, loss_scale=jaxaccum.DynamicLossScale())
@@ -147,8 +147,9 @@ def on_all(chip: Chip, model: Decoder, *, split: bool) -> Shared:
         return optax.apply_updates(params, updates), state
 
     lowered = engine._programs.lowered_for_fit(state, batch)
-    fused = jax.jit(jaxaccum.fuse(step), donate_argnums=(0, 1))
-    lowered["fused"] = fused.lower(state.params, state.opt_state, batch)
+    if fused:
+        jitted = jax.jit(jaxaccum.fuse(step), donate_argnums=(0, 1))
+        lowered["fused"] = jitted.lower(state.params, state.opt_state, batch)
     leaves = jax.tree.leaves((state.params, state.opt_state))
     staying = sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in leaves)
     return Shared(staying, {name: compile_lowered(chip, x) for name, x in lowered.items()})
