@@ -6,6 +6,7 @@ VENV ?= .venv
 STACK ?= $(shell $(PYTHON) -c 'import sys; print("0.10" if sys.version_info < (3, 12) else "0.12")')
 PIP_FLAGS ?= -c constraints/$(STACK).txt
 NOTEBOOKS ?= $(sort $(wildcard notebooks/*.ipynb))
+MARKS ?= not slow
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet $(PIP_FLAGS) --editable
 
@@ -14,14 +15,18 @@ CHIPS_VENV ?= .venv-chips
 CHIPS_READY := $(foreach stack,colab 0.10 0.12,$(CHIPS_VENV)-$(stack)/.ready)
 CHIPS_TEST := bin/python -m pytest -q -n 2 --dist worksteal chips $(ARGS)
 
-.PHONY: demo test test-loaders test-oldest-orbax test-latest docs lint bench notebooks chips test-chips \
-	test-tpu
+.PHONY: demo test test-all test-loaders test-oldest-orbax test-latest docs lint bench notebooks \
+	chips test-chips test-tpu
 
 demo: $(VENV)/.base
 	$(BIN)/python -m jaxaccum.demo $(ARGS)
 
 test: $(VENV)/.with-test
-	$(BIN)/python -m pytest -q -n 2 --dist worksteal $(ARGS)
+	$(BIN)/python -m pytest -q -n 2 --dist worksteal -m "$(MARKS)" $(ARGS)
+
+# Runs the slow tests too.
+test-all:
+	$(MAKE) test MARKS=
 
 # Runs the tests too that need PyTorch and Hugging Face's libraries.
 test-loaders: $(VENV)/.with-test-loaders
@@ -36,7 +41,7 @@ test-oldest-orbax: $(VENV)/.with-test
 # Tries what a plain `pip install` gives today. Any release can break this, so CI leaves it out.
 test-latest:
 	rm -rf .venv-latest
-	$(MAKE) demo test VENV=.venv-latest PYTHON=$$(.ci/recent-python) PIP_FLAGS=
+	$(MAKE) demo test-all VENV=.venv-latest PYTHON=$$(.ci/recent-python) PIP_FLAGS=
 
 docs: $(VENV)/.with-test
 	$(BIN)/python docs/reference.py

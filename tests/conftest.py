@@ -7,9 +7,9 @@ import signal
 import tempfile
 
 # Set before JAX starts. The tests mostly wait for small programs to compile, which is faster
-# without LLVM's optimisations, and on JAX 0.10 twice as fast with XLA's older code generator.
+# without LLVM's optimisations, and up to JAX 0.10 twice as fast with XLA's older code generator.
 flags = ["--xla_force_host_platform_device_count=4", "--xla_backend_optimization_level=0"]
-if importlib.metadata.version("jaxlib").startswith("0.10."):
+if importlib.metadata.version("jaxlib").startswith(("0.7.", "0.10.")):
     flags.append("--xla_cpu_use_fusion_emitters=false")
 os.environ["XLA_FLAGS"] = " ".join([*flags, os.environ.get("XLA_FLAGS", "")])
 os.environ.setdefault("JAX_PLATFORMS", "cpu")

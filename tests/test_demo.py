@@ -25,6 +25,7 @@ def test_the_paragraphs_differ_in_length():
     assert len(np.unique((text.paragraphs(64) != text.PADDING).sum(1))) > 30
 
 
+@pytest.mark.slow
 def test_it_learns_and_only_jaxaccum_follows_the_large_batch():
     first_loss, (large, ours, multisteps) = small_run("float32")
     assert ours.loss < first_loss - 0.3
@@ -33,11 +34,13 @@ def test_it_learns_and_only_jaxaccum_follows_the_large_batch():
 
 
 @pytest.mark.parametrize("precision", ["bfloat16", "float16"])
+@pytest.mark.slow
 def test_half_precision_ends_near_float32(precision):
     _, (large, ours, _) = small_run(precision)
     assert ours.distance > 1e-6 and ours.loss == pytest.approx(large.loss, rel=0.02)
 
 
+@pytest.mark.slow
 def test_the_command_line(capsys, monkeypatch):
     configs = []
     monkeypatch.setattr(command, "compare", lambda c: configs.append(c) or small_run("float32"))

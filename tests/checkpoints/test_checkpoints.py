@@ -51,6 +51,7 @@ def contents(folder):
         ("terminated", signal.SIGTERM, 5),
     ],
 )
+@pytest.mark.slow
 def test_a_killed_run_resumes_bit_for_bit(moment, ending, next_update, tmp_path):
     tests = pathlib.Path(__file__).parents[1]
     command = [sys.executable, tests / "doomed_run.py", tmp_path, moment]

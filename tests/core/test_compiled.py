@@ -41,6 +41,7 @@ def measure(step, *args, **keywords):
         ("skip_microbatch", jaxaccum.DynamicLossScale()),
     ],
 )
+@pytest.mark.slow
 def test_no_buffer_copies_and_little_scratch(nonfinite, loss_scale, clip_norm):
     options = {"nonfinite": nonfinite, "loss_scale": loss_scale, "clip_norm": clip_norm}
     for keywords in {}, {"weight": 2.0, "value": 1.0, "flush": False}:

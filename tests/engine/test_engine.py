@@ -183,6 +183,7 @@ def statistics(state):
 
 @pytest.mark.parametrize("options", ["plain", "everything"])
 @pytest.mark.parametrize("library", ["function", "nnx", "linen", "equinox"])
+@pytest.mark.slow
 def test_modes_statistics_and_dropout(library, options):
     plain = options == "plain"
     tx = GradientAccumulation(

@@ -247,5 +247,6 @@ def test_the_mark_adds_no_operation():
 
 
 @pytest.mark.parametrize("seed", range(8))
+@pytest.mark.slow
 def test_a_random_step(seed):
     assert fused_error_of(seed) < 1e-4

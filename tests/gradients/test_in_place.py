@@ -19,6 +19,7 @@ def assert_equals_jax_grad(use, w):
 
 
 @pytest.mark.parametrize("seed", range(16))
+@pytest.mark.slow
 def test_a_random_program(seed):
     assert error_of(seed) < 1e-4
 

@@ -70,6 +70,7 @@ def parts(tree):
 @pytest.mark.parametrize(
     "name", ["adafactor", "sm3", "lamb", "muon", "prodigy", "lbfgs", "polyak_sgd", "partition"]
 )
+@pytest.mark.slow
 def test_an_optimizer_gives_the_update_of_the_large_batch(name):
     mesh, optimizer = make_mesh(4), OPTIMIZERS[name]()
     tx = GradientAccumulation(optimizer, 2, mesh=mesh, shard_optimizer=True)

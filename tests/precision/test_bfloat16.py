@@ -37,6 +37,7 @@ def pushed(tx, params, updates):
 
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
+@pytest.mark.slow
 def test_an_optimizer_stays_close_to_its_float32_run(name):
     optimizer, grad_fn = OPTIMIZERS[name](), jax.value_and_grad(loss_fn)
     exact, _ = trained(optimizer, widened(START), 12, grad_fn)
