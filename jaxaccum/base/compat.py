@@ -37,13 +37,6 @@ def is_traced_array(x: object) -> bool:
     return isinstance(x, jax.core.Tracer) and isinstance(jax.typeof(x), jax.core.ShapedArray)
 
 
-def precision_for_wide_result(operands: object) -> jax.lax.DotAlgorithmPreset | None:
-    """On a CPU with bfloat16 units, JAX 0.7 refuses some such products unless they name this."""
-    is_affected = jax.__version_info__ < (0, 8) and jax.default_backend() == "cpu"
-    is_needed = is_affected and operands == jax.numpy.bfloat16
-    return jax.lax.DotAlgorithmPreset.BF16_BF16_F32 if is_needed else None
-
-
 def open_jaxpr(jaxpr: Jaxpr) -> Any:
     """The equations of a jaxpr that may come with constants. From 0.12, the two are one type."""
     return jaxpr if isinstance(jaxpr, core.Jaxpr) else jaxpr.jaxpr

@@ -68,7 +68,6 @@ def _with_wide_result(product: Equation, half: Atom) -> list[Equation]:
     """
     wide = core.Var(product.outvars[0].aval)
     in_float32 = {**product.params, "preferred_element_type": np.dtype("float32")}
-    in_float32["precision"] = compat.precision_for_wide_result(half.aval.dtype)
     with product.ctx.manager:
         call = compat.traced_call(_with_derivative_of, wide.aval, half.aval)
     return [
