@@ -11,6 +11,9 @@ import tempfile
 flags = ["--xla_force_host_platform_device_count=4", "--xla_backend_optimization_level=0"]
 if importlib.metadata.version("jaxlib").startswith(("0.7.", "0.10.")):
     flags.append("--xla_cpu_use_fusion_emitters=false")
+# On a CPU with bfloat16 units, it refuses some products. docs/precision.md tells users the same.
+if importlib.metadata.version("jaxlib").startswith("0.7."):
+    flags.append("--xla_cpu_use_xnnpack=false")
 os.environ["XLA_FLAGS"] = " ".join([*flags, os.environ.get("XLA_FLAGS", "")])
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ["KERAS_BACKEND"] = "jax"
