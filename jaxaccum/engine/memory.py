@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import os
 from typing import Any
 
 import jax
@@ -39,9 +40,8 @@ class Memory:
         programs = ", ".join(f"{name} needs {readable(x)}" for name, x in self.programs.items())
         lines += ["The largest temporary arrays:"] * bool(self.largest)
         for size, dtype, shape, line in self.largest:
-            lines.append(
-                f"  {f'{dtype}{list(shape)}':<24}{readable(size):>14}  {line or ''}".rstrip()
-            )
+            array, where = f"{dtype}{list(shape)}", os.path.basename(line or "")
+            lines.append(f"  {array:<24}{readable(size):>14}  {where}".rstrip())
         return "\n".join([*lines, f"Compiled for each device, not run: {programs}."])
 
 

@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import optax
 
 from jaxaccum.base import arguments, trees
 from jaxaccum.base.trees import PyTree
@@ -46,7 +45,7 @@ class Saver:
         self.writer = None if directory is None else Writer(folder.local_path(directory))
         self.digests = states.Digests()
         self.saved_at = 0
-        self.first_infinities: list[jax.Array] = []
+        self.first_flaws: list[_Flaws] = []  # A bias may mask with infinities from the start.
         self.has_warned = False
 
     @contextlib.contextmanager
@@ -72,7 +71,7 @@ class Saver:
             start = Snapshot(resumed.state, *stored_run.from_json(resumed.stored.manifest["run"]))
             self.saved_at, self.writer.damaged = start.progress.updates, resumed.damaged
             logger.info("Resuming from %s, after %d updates.", resumed.stored.path, self.saved_at)
-        self.first_infinities = self._flaws(start.state).infinities  # Such as a masking bias.
+        self.first_flaws = _flaws_in(self.setup.freezing.trained(start.state.params))
         return start
 
     def latest(self) -> pathlib.Path | None:
@@ -114,16 +113,19 @@ class Saver:
         if self.writer is not None:
             self.writer.wait()
 
-    def _flaws(self, state: EngineState) -> "_Flaws":
-        window, trained = state.opt_state, self.setup.freezing.trained(state.params)
-        # Under the other policies, a non-finite window is skipped and does no harm.
-        buffer = window.buffer if self.setup.tx.nonfinite == "propagate" else None
-        return jax.device_get(_flaws(trained, buffer, (window.inner_state, window.handler_states)))
-
     def _is_sound(self, state: EngineState) -> bool:
         """A run that has turned to NaN saves nothing more, so its last finite checkpoint stays."""
-        has_nan, infinities = self._flaws(state)
-        if not has_nan and all(x <= first for x, first in zip(infinities, self.first_infinities)):
+        window = state.opt_state
+        params = _flaws_in(self.setup.freezing.trained(state.params))
+        # Under the other policies, a non-finite window is skipped and does no harm.
+        buffer = _flaws_in(window.buffer if self.setup.tx.nonfinite == "propagate" else None)
+        # This may hold infinity on purpose, as the best loss before the first does.
+        optimizer = _flaws_in((window.inner_state, window.handler_states))
+        has_grown = any(
+            x.infinities > first.infinities for x, first in zip(params, self.first_flaws)
+        )
+        has_nan = any(x.has_nan for x in params + buffer + optimizer)
+        if not (has_nan or has_grown or any(x.infinities for x in buffer)):
             return True
         if not self.has_warned:
             self.has_warned = True
@@ -136,13 +138,15 @@ class Saver:
 
 
 class _Flaws(NamedTuple):
-    has_nan: jax.Array
-    infinities: list[jax.Array]  # How many each parameter has.
+    has_nan: bool
+    infinities: int
+
+
+def _flaws_in(tree: PyTree) -> list[_Flaws]:
+    """One array after the other, since a CPU needs scratch memory for each."""
+    return [_Flaws(*jax.device_get(_count_flaws(x))) for x in trees.pick(tree, trees.is_inexact)[0]]
 
 
 @jax.jit
-def _flaws(trained: optax.Params, buffer: PyTree, optimizer: PyTree) -> _Flaws:
-    """An optimizer's state may hold infinity on purpose, as the best loss before the first does."""
-    checks = [jnp.isnan(x).any() for x in trees.pick((trained, optimizer), trees.is_inexact)[0]]
-    checks += [~jnp.isfinite(x).all() for x in trees.pick(buffer, trees.is_inexact)[0]]
-    return _Flaws(jnp.stack(checks).any(), [jnp.isinf(x).sum() for x in jax.tree.leaves(trained)])
+def _count_flaws(x: jax.Array) -> tuple[jax.Array, jax.Array]:
+    return jnp.isnan(x).any(), jnp.isinf(x).sum()

@@ -94,4 +94,4 @@ def test_memory_includes_evaluation_and_names_the_largest_array():
     assert memory.total == memory.programs["evaluating"] == sum(memory.parts.values()) > 2e7
     line = f"{__file__}:{model.__code__.co_firstlineno + 1}"
     assert memory.largest[0] == (2 * 10**7, "f32", (5000, 1000), line)
-    assert f"f32[5000, 1000]              19.07 MiB  {line}" in str(memory)
+    assert f"f32[5000, 1000]              19.07 MiB  {line.rpartition('/')[2]}" in str(memory)
