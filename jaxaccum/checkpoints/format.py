@@ -183,6 +183,13 @@ def _checkpointer(wanted: Container[str] = ()) -> Iterator[tuple[Any, Any]]:
     class FewAtATime(ocp.type_handlers.NumpyHandler):
         """Orbax's own handler would hold all arrays at once, and most of them twice."""
 
+        def memory_size(self, values: Any) -> list[tuple[int, int]]:
+            """The bytes that Orbax is to expect, written and read."""
+            return [
+                (x.digest.nbytes,) * 2 if isinstance(x, Deferred) else (x.nbytes,) * 2
+                for x in values
+            ]
+
         async def serialize(self, values: Any, infos: Any, args: Any = None) -> list[Any]:
             for group in _in_groups({index: x.digest for index, x in enumerate(values)}):
                 writes = await super().serialize(
