@@ -75,12 +75,16 @@ def checked_steps(steps: object) -> int | StepsSchedule:
     return arguments.positive_int("steps", steps, alternative=" or a schedule", mend=mend)
 
 
-def checked_optimizer(optimizer: Any) -> optax.GradientTransformationExtraArgs:
+def check_transformation(optimizer: object) -> None:
     if not is_transformation(optimizer):
         raise TypeError(
             "optimizer must be an optax transformation such as optax.adamw(1e-3), "
             f"got {arguments.describe(optimizer)}."
         )
+
+
+def checked_optimizer(optimizer: Any) -> optax.GradientTransformationExtraArgs:
+    check_transformation(optimizer)
     if isinstance(optimizer, optax.MultiSteps):
         raise TypeError("optimizer is an optax.MultiSteps. Pass the optimizer that it wraps.")
     return optax.with_extra_args_support(optimizer)

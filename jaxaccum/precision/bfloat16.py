@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxaccum.base import arguments, compat, jaxprs, paths, trees
+from jaxaccum.base import compat, jaxprs, paths, trees
 from jaxaccum.base.trees import Arrays, Tree
 from jaxaccum.core import rounding
-from jaxaccum.core.settings import is_transformation
+from jaxaccum.core.settings import check_transformation
 from jaxaccum.core.update import Update
 from jaxaccum.parallel import mesh
 
@@ -42,11 +42,7 @@ def in_bfloat16(optimizer: optax.GradientTransformation) -> optax.GradientTransf
         >>> round(float(optax.apply_updates(params, updates).mean(dtype=jnp.float32)), 4)
         0.9999
     """
-    if not is_transformation(optimizer):
-        raise TypeError(
-            "optimizer must be an optax transformation such as optax.adamw(1e-3), "
-            f"got {arguments.describe(optimizer)}."
-        )
+    check_transformation(optimizer)
     if isinstance(optimizer.update, Update):
         raise TypeError("The order is GradientAccumulation(in_bfloat16(optimizer), steps).")
     inner = optax.with_extra_args_support(optimizer)
