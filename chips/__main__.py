@@ -10,10 +10,11 @@ import jax
 import jax.numpy as jnp
 
 import jaxaccum
+from benchmarks import decoders
+from benchmarks.decoders import Decoder
 from benchmarks.harness import table
-from chips import limits, models, steps
+from chips import limits, steps
 from chips.compilers import CHIPS, GIB, Chip
-from chips.models import Decoder
 
 
 def row(work: str, ours: steps.Need, peer: steps.Need) -> list[str]:
@@ -45,7 +46,7 @@ def reference(chip: Chip) -> None:
 
 def unrolled(chip: Chip) -> None:
     header = ["The unrolled model: GiB (overhead)", "jaxaccum", "optax"]
-    table(header, steps_of(chip, models.unrolled(chip.half)))
+    table(header, steps_of(chip, decoders.unrolled(chip.half)))
 
 
 def largest(chip: Chip) -> None:
@@ -70,7 +71,7 @@ def devices(chip: Chip) -> None:
             return max(steps.on_all(chip, model, split=split, fused=False).programs.values()).total
 
         largest = limits.largest_decoder(chip, in_fit)
-        return [*(x / models.size_of(model.params) for x in sizes), limits.millions(largest)]
+        return [*(x / decoders.size_of(model.params) for x in sizes), limits.millions(largest)]
 
     header = [f"{len(chip.devices)} devices, in parameter sizes", "Staying", "Closing"]
     rows = [["mesh=", *cells(False)], ["shard_optimizer=True", *cells(True)]]
@@ -78,8 +79,8 @@ def devices(chip: Chip) -> None:
 
 
 def lora(chip: Chip) -> None:
-    model = models.with_lora(chip.half)
-    sizes = steps.lora(chip, model), models.size_of(model.params)
+    model = decoders.with_lora(chip.half)
+    sizes = steps.lora(chip, model), decoders.size_of(model.params)
     table(["LoRA", "fit: GiB", "Its parameters: GiB"], [["3B", *(x / GIB for x in sizes)]])
 
 
@@ -111,7 +112,7 @@ def remedies(chip: Chip) -> None:
 
 
 def bfloat16(chip: Chip) -> None:
-    model, tx = models.smollm2_1_7b(chip.half), steps.eight_bytes()
+    model, tx = decoders.smollm2_1_7b(chip.half), steps.eight_bytes()
     in_float32 = dataclasses.replace(model, dtype=jnp.float32)
     ways = {
         "A fused step": lambda: steps.under_autocast(chip, tx, model, fused=True),
@@ -134,7 +135,7 @@ def bfloat16(chip: Chip) -> None:
 
 
 def autocast(chip: Chip) -> None:
-    model = models.keeping_activations()
+    model = decoders.keeping_activations()
     losses = jaxaccum.autocast(model.tiled_loss, chip.half), model.tiled_loss
     sizes = (steps.gradient(chip, loss_fn, model) / GIB for loss_fn in losses)
     table(["Activations", "autocast: GiB", "float32: GiB"], [["GPT-2's size", *sizes]])

@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from benchmarks.decoders import Decoder
 from chips import steps
 from chips.compilers import Chip
-from chips.models import Decoder
 
 USABLE = 0.95  # Of a chip's memory. The rest is left to the runtime.
 TOKENS_PER_STEP = 512

@@ -11,8 +11,8 @@ import numpy as np
 import optax
 
 import jaxaccum
+from benchmarks.decoders import Decoder, count_tokens, size_of
 from chips.compilers import Chip, Plan, compile_for, compile_lowered, on_one, placed
-from chips.models import Decoder, count_tokens, size_of
 
 STEPS = 8
 ADAMW = optax.adamw(1e-3)

@@ -3,10 +3,10 @@
 import jax
 import pytest
 
+from benchmarks.decoders import size_of, smollm2_1_7b
 from chips import steps
 from chips.compilers import compile_for, on_one
 from chips.limits import USABLE
-from chips.models import size_of, smollm2_1_7b
 
 pytestmark = [
     pytest.mark.only("T4"),

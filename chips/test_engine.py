@@ -6,9 +6,9 @@ import pytest
 from hlo import waits
 
 import jaxaccum
+from benchmarks.decoders import Decoder, size_of, with_lora
 from chips import steps
 from chips.compilers import compile_for, compile_lowered
-from chips.models import Decoder, size_of, with_lora
 
 
 def assert_in_place(chip, total, model):

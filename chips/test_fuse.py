@@ -4,8 +4,8 @@ import jax
 import pytest
 from hlo import kernels_in
 
+from benchmarks.decoders import Decoder
 from chips import steps
-from chips.models import Decoder
 
 pytestmark = pytest.mark.filterwarnings("error:fuse")
 

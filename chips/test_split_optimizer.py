@@ -4,8 +4,8 @@ import jax
 import pytest
 from hlo import collectives_in
 
+from benchmarks.decoders import Decoder, size_of
 from chips import steps
-from chips.models import Decoder, size_of
 
 pytestmark = [pytest.mark.only("T4"), pytest.mark.filterwarnings("error:fuse")]
 

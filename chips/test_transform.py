@@ -5,8 +5,8 @@ import pytest
 from hlo import operations, waits
 
 import jaxaccum
+from benchmarks.decoders import Decoder
 from chips import steps
-from chips.models import Decoder
 
 SCALE = jaxaccum.DynamicLossScale()
 SETTINGS = {

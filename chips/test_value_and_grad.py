@@ -1,7 +1,7 @@
 """The memory of `value_and_grad` under the chips' compilers."""
 
+from benchmarks.decoders import Decoder
 from chips import steps
-from chips.models import Decoder
 
 
 def test_gradients_are_added_in_place(chip):

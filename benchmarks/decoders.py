@@ -1,4 +1,4 @@
-"""The models that are compiled for the chips. They exist only as shapes."""
+"""The language models that are compiled for the chips, and run on a GPU."""
 
 import dataclasses
 from typing import Any
