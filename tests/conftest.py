@@ -8,14 +8,17 @@ import tempfile
 
 # Set before JAX starts. The tests mostly wait for small programs to compile, which is faster
 # without LLVM's optimisations, and up to JAX 0.10 twice as fast with XLA's older code generator.
-flags = ["--xla_force_host_platform_device_count=4", "--xla_backend_optimization_level=0"]
+flags = ["--xla_force_host_platform_device_count=4"]
+if os.environ.setdefault("JAX_PLATFORMS", "cpu") == "cpu":
+    flags.append("--xla_backend_optimization_level=0")
+else:  # The workers share a GPU, whose float32 products keep only ten bits by default.
+    os.environ.update(XLA_PYTHON_CLIENT_PREALLOCATE="false", JAX_DEFAULT_MATMUL_PRECISION="highest")
 if importlib.metadata.version("jaxlib").startswith(("0.7.", "0.10.")):
     flags.append("--xla_cpu_use_fusion_emitters=false")
 # On a CPU with bfloat16 units, it refuses some products. docs/precision.md tells users the same.
 if importlib.metadata.version("jaxlib").startswith("0.7."):
     flags.append("--xla_cpu_use_xnnpack=false")
 os.environ["XLA_FLAGS"] = " ".join([*flags, os.environ.get("XLA_FLAGS", "")])
-os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ["KERAS_BACKEND"] = "jax"
 
 # Many tests compile the same small programs. The workers and child processes of one run share them.

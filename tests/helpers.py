@@ -24,6 +24,14 @@ def optional(library):
     return pytest.importorskip(library)
 
 
+def make_mesh(*shape, kind=jax.sharding.AxisType.Auto):
+    """A mesh with the axes "data" and "model". The CPU has four devices, but one GPU is too few."""
+    if jax.device_count() < np.prod(shape):
+        pytest.skip(f"This needs {np.prod(shape)} devices.", allow_module_level=True)
+    devices = np.reshape(jax.devices()[: np.prod(shape)], shape)
+    return jax.sharding.Mesh(devices, ("data", "model")[: len(shape)], (kind,) * len(shape))
+
+
 def x64():
     return jax.enable_x64(True) if hasattr(jax, "enable_x64") else jax.experimental.enable_x64()
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from helpers import assert_close, assert_identical
+from helpers import assert_close, assert_identical, make_mesh
 
 import jaxaccum
 from jaxaccum.checkpoints import format, states
@@ -42,7 +42,7 @@ def test_a_run_resumes_bit_for_bit_or_on_other_devices_and_keeps_its_best(tmp_pa
     state, (engine, _) = fit(tmp_path, **options), start()
     assert_identical(state, fit(None))
     assert engine.get_best_model(state, tmp_path)(1.0) == engine.get_model(state)(1.0)
-    mesh = jax.sharding.Mesh(jax.devices()[:2], ("data",))
+    mesh = make_mesh(2)
     assert_close(fit(tmp_path, mesh, epochs=2).params, fit(None, epochs=2).params)
 
 

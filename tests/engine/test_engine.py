@@ -14,6 +14,7 @@ from helpers import (
     assert_identical,
     large_batch,
     load_trace,
+    make_mesh,
     mlp_params,
     predict,
     relative_error,
@@ -32,10 +33,6 @@ SGD = optax.sgd(0.1, momentum=0.9)
 BATCH = token_batch(16, empty=[0, 1])
 PAIR = BATCH["x"][:, 0], BATCH["y"][:, 0]
 mse = lambda outputs, targets: jnp.mean((outputs - targets) ** 2)
-
-
-def make_mesh(kind=jax.sharding.AxisType.Auto):
-    return jax.sharding.Mesh(np.array(jax.devices()[:2]), ("data",), (kind,))
 
 
 def test_the_pytorch_trace():
@@ -84,7 +81,7 @@ def by_schedule(engine, state, batch):
 
 @functools.cache
 def scaled_engine(kind, microbatch_size):
-    mesh = kind and make_mesh(getattr(jax.sharding.AxisType, kind))
+    mesh = kind and make_mesh(2, kind=getattr(jax.sharding.AxisType, kind))
     tx = GradientAccumulation(SGD, 2, loss_scale=64, mesh=mesh)
     return token_engine(tx, microbatch_size=microbatch_size)
 
@@ -118,7 +115,7 @@ def test_fit_and_its_evaluation_equal_the_large_batch(kind, microbatch_size):
 
 
 def test_with_a_mesh_gradients_are_reduced_only_when_the_window_closes():
-    engine = token_engine(GradientAccumulation(SGD, 2, mesh=make_mesh()))
+    engine = token_engine(GradientAccumulation(SGD, 2, mesh=make_mesh(2)))
     step, state = jax.jit(engine.train_step), engine.init(mlp_params())
     assert [move.in_branch for move in collectives(step, state, BATCH) if move.elements > 8] == [
         True
@@ -132,7 +129,7 @@ def test_with_a_mesh_gradients_are_reduced_only_when_the_window_closes():
 @pytest.mark.parametrize("on_mesh", [False, True])
 def test_the_step_compiles_once_and_donates_only_its_own_state(on_mesh):
     traces, params = [], mlp_params()
-    tx = GradientAccumulation(SGD, 2, mesh=make_mesh() if on_mesh else None)
+    tx = GradientAccumulation(SGD, 2, mesh=make_mesh(2) if on_mesh else None)
     engine = Engine(lambda p, x: traces.append(1) or predict(p, x), tx, mse)
     first = state = engine.init(params)
     for flush in False, True, False:
@@ -187,7 +184,7 @@ def statistics(state):
 def test_modes_statistics_and_dropout(library, options):
     plain = options == "plain"
     tx = GradientAccumulation(
-        SGD, 4, nonfinite="skip_microbatch", mesh=None if plain else make_mesh()
+        SGD, 4, nonfinite="skip_microbatch", mesh=None if plain else make_mesh(2)
     )
     extra = {} if plain else {"autocast": jnp.bfloat16, "microbatch_size": 8}
     engine, state, run = stateful_engine(library, tx, **extra)

@@ -10,8 +10,7 @@ import numpy as np
 import optax
 import pytest
 from flax import nnx
-from helpers import FIXTURES, assert_close, assert_identical
-from jax.sharding import AxisType
+from helpers import FIXTURES, assert_close, assert_identical, make_mesh
 
 import jaxaccum
 from jaxaccum import EMA, Engine
@@ -95,7 +94,7 @@ def test_resuming_on_another_base(tmp_path):
 
 
 def test_on_a_mesh_the_base_is_placed_once():
-    mesh = jax.make_mesh((2,), ("data",), (AxisType.Auto,))
+    mesh = make_mesh(2)
     on_mesh, alone = (fit(engine_for(lora(), mesh=x), None, 2) for x in (mesh, None))
     assert_close(on_mesh.hook_states, alone.hook_states, 1e-4)
     kernels = [jax.tree.leaves(x["kernel"])[0] for x in (on_mesh.params, on_mesh.hook_states[0])]

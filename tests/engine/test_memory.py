@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from helpers import assert_close
+from helpers import assert_close, make_mesh
 from hlo import compiled_text, waits
 
 import jaxaccum
@@ -82,7 +82,7 @@ def test_accumulating_decides_nothing_and_a_whole_step_one_thing():
 
 @pytest.mark.parametrize("devices", [0, 2])
 def test_the_breakdown_is_per_device_and_needs_only_shapes(devices):
-    mesh = jax.sharding.Mesh(jax.devices()[:devices], ("data",)) if devices else None
+    mesh = make_mesh(devices) if devices else None
     engine = make_engine({"mesh": mesh})
     state = engine.init(STACK)
     memory = engine.memory(state, BATCH)

@@ -10,7 +10,7 @@ import numpy as np
 import optax
 import pytest
 from flax import nnx
-from helpers import assert_close
+from helpers import assert_close, make_mesh
 
 import jaxaccum
 from jaxaccum import Engine, GradientAccumulation
@@ -212,7 +212,7 @@ def test_schedule_free_optimizers_are_evaluated_at_their_average(optimizer):
 @pytest.mark.parametrize("devices", [0, 1])
 @pytest.mark.parametrize("microbatch_size", [None, 1])
 def test_an_empty_batch_adds_nothing(microbatch_size, devices):
-    mesh = jax.sharding.Mesh(jax.devices()[:1], ("data",)) if devices else None
+    mesh = make_mesh(1) if devices else None
     tx = GradientAccumulation(optax.sgd(1.0), 3, mesh=mesh)
     engine = Engine(jnp.multiply, tx, jnp.mean, microbatch_size=microbatch_size)
     data = [(np.float32(x), None) for x in ([1, 3], [], [8])]

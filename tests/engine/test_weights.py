@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from helpers import make_mesh
 
 import jaxaccum
 from jaxaccum import Engine, GradientAccumulation, Mean
@@ -41,7 +42,7 @@ def by_backward(engine, state, batch):
     ],
 )
 def test_a_total_without_a_count_enters_the_window(hooks, nonfinite, devices, step):
-    mesh = jax.sharding.Mesh(jax.devices()[:devices], ("data",)) if devices else None
+    mesh = make_mesh(devices) if devices else None
     tx = GradientAccumulation(optax.sgd(1.0), 2, nonfinite=nonfinite, mesh=mesh)
     engine = Engine(jnp.multiply, tx, total_over_count, hooks=hooks)
     state, first = step(engine, engine.init(1.0), (np.ones(2), np.zeros(2)))

@@ -5,9 +5,9 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from helpers import assert_close
+from helpers import assert_close, make_mesh
 from hlo import collectives
-from jax.sharding import AxisType, Mesh, NamedSharding
+from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 from stacked import PARAMS, batches, blocks, holds_stack_gradient, run, scratch, step_of
 
@@ -19,11 +19,6 @@ pytestmark = pytest.mark.filterwarnings("error:fuse")
 SGD = optax.sgd(0.1)
 KINDS = pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=lambda x: x.name)
 ROWS = np.float32(np.random.default_rng(0).normal(size=(4, 8, 32)))
-
-
-def mesh_of(kind=AxisType.Auto, shape=(4,)):
-    names = ("data", "model")[: len(shape)]
-    return Mesh(np.reshape(jax.devices(), shape), names, (kind,) * len(shape))
 
 
 def put(tree, mesh, *axes):
@@ -53,7 +48,7 @@ def replica_step(tx, mesh, change_count=lambda count: count):
 @KINDS
 @pytest.mark.parametrize("shape", [(4,), (2, 2)], ids=str)
 def test_with_a_mesh(kind, shape):
-    mesh = mesh_of(kind, shape)
+    mesh = make_mesh(*shape, kind=kind)
     tx = GradientAccumulation(SGD, 4, mesh=mesh)
     stack, rows = put(PARAMS["stack"], mesh), [put(x, mesh, "data") for x in ROWS]
     step, state = fuse(replica_step(tx, mesh)), tx.init(stack)
@@ -64,7 +59,7 @@ def test_with_a_mesh(kind, shape):
 
 
 def test_with_a_mesh_it_saves_the_memory_of_a_gradient():
-    mesh = mesh_of()
+    mesh = make_mesh(4)
     tx = GradientAccumulation(SGD, 4, mesh=mesh)
     args = put(PARAMS["stack"], mesh), tx.init(PARAMS["stack"]), put(ROWS[0], mesh, "data")
     step = replica_step(tx, mesh)
@@ -73,7 +68,7 @@ def test_with_a_mesh_it_saves_the_memory_of_a_gradient():
 
 
 def test_a_weight_that_is_changed_outside_per_replica_is_warned_of():
-    mesh = mesh_of()
+    mesh = make_mesh(4)
     tx = GradientAccumulation(SGD, 4, mesh=mesh)
     step = jax.jit(fuse(replica_step(tx, mesh, lambda count: 2 * count)))
     with pytest.warns(UserWarning, match="results of per_replica"):
@@ -82,7 +77,7 @@ def test_a_weight_that_is_changed_outside_per_replica_is_warned_of():
 
 
 def test_two_optimizers_with_a_mesh():
-    mesh = mesh_of()
+    mesh = make_mesh(4)
     tx = GradientAccumulation(SGD, 2, mesh=mesh)
 
     def step(stacks, states, x):
@@ -113,7 +108,7 @@ def test_with_an_axis_name_in_shard_map(check_vma, fused):
         return jax.lax.scan(step, (stack, tx.init(stack)), rows)[0][0]
 
     specs = {"in_specs": (P(), P(None, "data")), "out_specs": P()}
-    mapped = lambda fn: jax.shard_map(fn, mesh=mesh_of(), check_vma=check_vma, **specs)
+    mapped = lambda fn: jax.shard_map(fn, mesh=make_mesh(4), check_vma=check_vma, **specs)
     step = jax.jit(mapped(fuse(window)) if fused == "inside" else fuse(mapped(window)))
     assert not holds_stack_gradient(step, PARAMS["stack"], ROWS)
     assert_close(step(PARAMS["stack"], ROWS), large_batch(ROWS))
@@ -129,7 +124,7 @@ def test_with_an_axis_name_in_pmap():
 
 @pytest.mark.parametrize("axes", [(None, "data"), (None, None, "data")], ids=str)
 def test_sharded_parameters_are_not_gathered(axes):
-    mesh, tx = mesh_of(), GradientAccumulation(SGD, 2)
+    mesh, tx = make_mesh(4), GradientAccumulation(SGD, 2)
     params = {
         "embedding": put(PARAMS["embedding"], mesh, "data"),
         "stack": put(PARAMS["stack"], mesh, *axes),
@@ -144,7 +139,7 @@ def test_sharded_parameters_are_not_gathered(axes):
 
 
 def test_explicitly_sharded_parameters_are_not_gathered():
-    mesh, tx = mesh_of(AxisType.Explicit), GradientAccumulation(SGD, 2)
+    mesh, tx = make_mesh(4, kind=AxisType.Explicit), GradientAccumulation(SGD, 2)
 
     def loss_fn(stack, x):
         layer = lambda h, w: (jnp.tanh(jnp.dot(h, w, out_sharding=NamedSharding(mesh, P()))), None)

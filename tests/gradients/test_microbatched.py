@@ -6,7 +6,7 @@ import numpy as np
 import optax
 import pytest
 from flax import nnx
-from helpers import assert_close, mlp_params, predict, relative_error, split
+from helpers import assert_close, make_mesh, mlp_params, predict, relative_error, split
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 from models import NnxNet
@@ -61,7 +61,7 @@ def test_two_towers_with_dropout_a_temperature_and_a_short_last_part(shared):
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"])
 def test_a_sharded_batch(kind):
-    mesh = jax.make_mesh((2,), ("data",), (kind,))
+    mesh = make_mesh(2, kind=kind)
     encode = microbatched(lambda params, pairs: towers(params, *pairs), microbatch_size=4)
     loss_fn = lambda params, pairs: info_nce(*encode(params, pairs), params["log_scale"])
     with jax.set_mesh(mesh):
@@ -116,7 +116,7 @@ def as_mean(left, right, log_scale):
     ],
 )
 def test_the_engine_trains_and_evaluates_on_the_whole_batch(model, criterion, kind):
-    mesh = kind and jax.make_mesh((2,), ("data",), (kind,))
+    mesh = kind and make_mesh(2, kind=kind)
     tx = jaxaccum.GradientAccumulation(optax.sgd(1.0), 1, mesh=mesh)
     metrics_fn = lambda left, *_: {"seen": jnp.array([len(left)]), "spread": left.std()}
     options = {"microbatch_size": 8, "metrics_fn": metrics_fn, "train_metrics": True}

@@ -5,15 +5,13 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from helpers import assert_close, mlp_params, predict, split, token_batch
-from jax.sharding import AxisType
+from helpers import assert_close, make_mesh, mlp_params, predict, split, token_batch
 
 import jaxaccum
 from jaxaccum import Mean
 
 # Rows 2 and 3 have no tokens, and rows 4 to 7 do not count as sequences.
 BATCH = token_batch(12, empty=(2, 3)) | {"rated": np.float32(np.arange(12) // 4 != 1)}
-MESH = jax.make_mesh((2,), ("data",), (AxisType.Auto,))
 
 
 def two_terms(outputs, batch):
@@ -74,13 +72,15 @@ def engine_for(criterion, steps=1, mesh=None, **options):
     [
         (nan_on_padding, {"microbatch_size": 2}),
         (over_all_rows, {"microbatch_size": 2}),
-        (with_such_a_term, {"microbatch_size": 4, "mesh": MESH}),
+        (with_such_a_term, {"microbatch_size": 4, "mesh": 2}),
         (two_terms, {"microbatch_size": 2, "weight_fn": lambda batch: batch["mask"].sum()}),
         (counted_by_the_model, {"microbatch_size": 5}),
         (with_an_empty_term, {"microbatch_size": 2}),
     ],
 )
 def test_value_and_grad_and_the_engine_give_the_whole_batchs_gradient(criterion, options):
+    if "mesh" in options:
+        options = {**options, "mesh": make_mesh(options["mesh"])}
     loss, grads = whole(criterion)
     grad_fn = jaxaccum.value_and_grad(loss_of(criterion), **options)
     assert_close(jax.jit(grad_fn)(mlp_params(), BATCH), (loss, grads))
@@ -91,7 +91,7 @@ def test_value_and_grad_and_the_engine_give_the_whole_batchs_gradient(criterion,
 
 
 def test_replicas_share_their_denominators_without_micro_batches():
-    engine, (loss, grads) = engine_for(two_terms, mesh=MESH), whole(two_terms)
+    engine, (loss, grads) = engine_for(two_terms, mesh=make_mesh(2)), whole(two_terms)
     state, logs = engine.train_step(engine.init(mlp_params()), BATCH)
     assert_close(logs["loss/tokens"] + logs["loss/rows"], loss)
     assert_close(state.params, optax.tree.sub(mlp_params(), grads))

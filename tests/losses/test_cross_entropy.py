@@ -8,7 +8,7 @@ import numpy as np
 import optax
 import pytest
 from flax import nnx
-from helpers import assert_close, relative_error, x64
+from helpers import assert_close, make_mesh, relative_error, x64
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -112,7 +112,7 @@ def test_a_tied_embedding_in_micro_batches_with_one_of_pure_padding(transposed):
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"])
 def test_with_sharded_rows_and_words(kind):
-    mesh = jax.make_mesh((2, 2), ("data", "model"), (kind, kind))
+    mesh = make_mesh(2, 2, kind=kind)
     put = lambda x, *axes: jax.device_put(x, NamedSharding(mesh, P(*axes)))
     arrays = put(HIDDEN, "data"), put(EMBEDDING, "model"), put(BIAS)
     found = gradients(linear_cross_entropy, arrays, put(LABELS, "data"), chunk_size=10)
@@ -120,7 +120,7 @@ def test_with_sharded_rows_and_words(kind):
 
 
 def test_on_replicas_and_in_a_checked_shard_map():
-    mesh = jax.make_mesh((2,), ("data",), (AxisType.Auto,))
+    mesh = make_mesh(2)
     loss_fn = lambda e, batch: linear_cross_entropy(batch[0], e, batch[1])
     options = {"microbatch_size": 2, "weight_fn": lambda batch: count_labels(batch[1])}
     on_mesh = jaxaccum.value_and_grad(loss_fn, mesh=mesh, **options)

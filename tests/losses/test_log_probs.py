@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from helpers import assert_close, relative_error
+from helpers import assert_close, make_mesh, relative_error
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -67,7 +67,7 @@ def test_under_autocast():
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 def test_sharded_rows_stay_so(kind):
-    rows = NamedSharding(jax.sharding.Mesh(jax.devices(), ("data",), (kind,)), P("data"))
+    rows = NamedSharding(make_mesh(4, kind=kind), P("data"))
     (hidden, *others), *rest = problem(0)
     arrays = jax.device_put(hidden, rows), *jax.device_put(others, rows.update(spec=P()))
     actual = with_gradients(arrays, *jax.device_put(rest, rows), chunk_size=2)

@@ -14,6 +14,7 @@ from helpers import (
     assert_identical,
     count_tokens,
     large_batch,
+    make_mesh,
     mlp_params,
     split,
     token_batch,
@@ -36,11 +37,6 @@ BATCH = token_batch(24, empty=[0, 1, 10])  # The first shard of the first micro-
 WEIGHTS = sum(x.size for x in mlp_params().values())
 TENSOR_PARALLEL = {"w1": P(None, "model"), "b1": P("model"), "w2": P("model", None)}
 FSDP = {"w1": P("data"), "b1": P("data"), "w2": P("data")}
-
-
-def make_mesh(shape=(4,), kind=AUTO):
-    devices = np.array(jax.devices()[: np.prod(shape)]).reshape(shape)
-    return jax.sharding.Mesh(devices, ("data", "model")[: len(shape)], (kind,) * len(shape))
 
 
 def put(tree, mesh, specs):
@@ -80,7 +76,7 @@ def assert_same_sharding(tree, like):
 @pytest.mark.parametrize("specs", [P(), FSDP, TENSOR_PARALLEL], ids=["data", "fsdp", "tensor"])
 @pytest.mark.slow
 def test_without_mesh_any_sharding_is_right_and_the_buffer_keeps_it(specs, kind):
-    mesh = make_mesh((2, 2), kind)
+    mesh = make_mesh(2, 2, kind=kind)
 
     def loss_fn(params, batch):
         return token_loss(compat.reshard(params, P()) if kind == EXPLICIT else params, batch)
@@ -108,7 +104,7 @@ def test_without_mesh_any_sharding_is_right_and_the_buffer_keeps_it(specs, kind)
 
 @both_axis_types
 def test_without_mesh_the_rows_of_a_microbatch_stay_spread(kind):
-    mesh = make_mesh(kind=kind)
+    mesh = make_mesh(4, kind=kind)
     grad_fn = jax.jit(jaxaccum.value_and_grad(token_loss, microbatch_size=8))
     with jax.set_mesh(mesh):
         moves = collectives(grad_fn, put(mlp_params(), mesh, P()), put(BATCH, mesh, P("data")))
@@ -118,7 +114,7 @@ def test_without_mesh_the_rows_of_a_microbatch_stay_spread(kind):
 
 @both_axis_types
 def test_a_sharded_batch_is_split_into_the_same_microbatches(kind):
-    mesh, x = make_mesh(kind=kind), np.arange(20.0, dtype=np.float32)
+    mesh, x = make_mesh(4, kind=kind), np.arange(20.0, dtype=np.float32)
     loss_fn = lambda w, x: w * x.max()
     grad_fn = jax.jit(jaxaccum.value_and_grad(loss_fn, microbatch_size=8))
     with jax.set_mesh(mesh):
@@ -132,7 +128,7 @@ def test_a_sharded_batch_is_split_into_the_same_microbatches(kind):
 )
 @pytest.mark.parametrize("way", ["mesh", "pmap"])
 def test_two_replicas(grads, weights, expected, way):
-    options = {"mesh": make_mesh((2,))} if way == "mesh" else {"axis_name": "data"}
+    options = {"mesh": make_mesh(2)} if way == "mesh" else {"axis_name": "data"}
     tx = GradientAccumulation(optax.sgd(1.0), len(grads), **options)
     step = lambda param, state, grad, weight: apply(tx, param, state, grad, weight=weight)
     carry = jnp.zeros(()), tx.init(jnp.zeros(()))
@@ -147,7 +143,7 @@ def test_two_replicas(grads, weights, expected, way):
 @pytest.mark.parametrize(("shape", "specs"), [((4,), P()), ((2, 2), TENSOR_PARALLEL)])
 @pytest.mark.slow
 def test_mesh_equals_the_large_batch_with_flush_clipping_and_a_scale(shape, specs, kind):
-    mesh = make_mesh(shape, kind)
+    mesh = make_mesh(*shape, kind=kind)
 
     def loss_fn(params, batch):
         return token_loss(compat.reshard(params, P()) if kind == EXPLICIT else params, batch)
@@ -173,7 +169,7 @@ def test_mesh_equals_the_large_batch_with_flush_clipping_and_a_scale(shape, spec
 
 @pytest.mark.parametrize("policy", ["skip_window", "skip_microbatch"])
 def test_a_nan_on_one_device_gives_one_decision(policy):
-    mesh, scale = make_mesh(), jaxaccum.DynamicLossScale(init_scale=64)
+    mesh, scale = make_mesh(4), jaxaccum.DynamicLossScale(init_scale=64)
     tx = GradientAccumulation(MOMENTUM, 3, nonfinite=policy, loss_scale=scale, mesh=mesh)
     broken, masked = jax.tree.map(np.copy, (BATCH, BATCH))
     broken["x"][4], masked["mask"][4:6] = NAN, 0
@@ -210,7 +206,7 @@ def rich_loss(params, batch):
 @pytest.mark.parametrize("shape", [(4,), (2, 2)])
 @pytest.mark.slow
 def test_one_gradient_all_reduce_per_window(shape, kind):
-    mesh, size = make_mesh(shape, kind), sum(x.size for x in rich_params().values())
+    mesh, size = make_mesh(*shape, kind=kind), sum(x.size for x in rich_params().values())
     params, batch = put(rich_params(), mesh, P()), put(BATCH, mesh, P("data"))
     tx = GradientAccumulation(MOMENTUM, 3, clip_norm=99, nonfinite="skip_microbatch", mesh=mesh)
     step, jitted = deferred_step(tx, mesh, rich_loss)
@@ -230,7 +226,7 @@ def test_one_gradient_all_reduce_per_window(shape, kind):
 
 
 def test_multisteps_does_reduce_on_every_microstep():
-    mesh, tx = make_mesh(), optax.MultiSteps(MOMENTUM, 3)
+    mesh, tx = make_mesh(4), optax.MultiSteps(MOMENTUM, 3)
     step = jax.jit(lambda p, s, batch: apply(tx, p, s, jax.grad(token_loss)(p, batch)))
     moves = collectives(step, mlp_params(), tx.init(mlp_params()), put(BATCH, mesh, P("data")))
     assert sum(move.elements for move in moves if not move.in_branch) >= WEIGHTS
@@ -245,7 +241,7 @@ def test_value_and_grad_joins_outputs_state_and_keys_over_replicas(shape, specs)
         state = {**state, "calls": state["calls"] + 1, "mean": mean}
         return token_loss(params, batch), (aux, state)
 
-    mesh, key = make_mesh(shape), jax.random.key(0)
+    mesh, key = make_mesh(*shape), jax.random.key(0)
     grad_fn = jaxaccum.value_and_grad(
         loss_fn,
         microbatch_size=24,
@@ -273,7 +269,7 @@ def test_statistics_are_per_shard_unless_averaged_and_keys_differ():
         return x.mean(), jax.lax.pmean(y.mean(), "data"), jax.random.uniform(key)
 
     x = jnp.arange(8.0)
-    mapped = per_replica(local, make_mesh(), batch_argnums=(1, 2))
+    mapped = per_replica(local, make_mesh(4), batch_argnums=(1, 2))
     own, shared, noise = mapped(None, x, x, jax.random.key(0))
     assert own.tolist() == [0.5, 2.5, 4.5, 6.5] and shared.tolist() == [3.5] * 4
     assert len(set(noise.tolist())) == 4
@@ -287,7 +283,7 @@ def test_a_collective_in_the_loss_is_safe_when_one_shard_is_padding():
     batch = token_batch(8, empty=[0])
     synced = functools.partial(loss_fn, average=lambda x: jax.lax.pmean(x, "data"))
     grad_fn = jaxaccum.value_and_grad(
-        synced, microbatch_size=8, weight_fn=count_tokens, mesh=make_mesh()
+        synced, microbatch_size=8, weight_fn=count_tokens, mesh=make_mesh(4)
     )
     assert_close(
         grad_fn(mlp_params(), batch), jax.value_and_grad(loss_fn)(mlp_params(), batch, lambda x: x)
@@ -297,7 +293,7 @@ def test_a_collective_in_the_loss_is_safe_when_one_shard_is_padding():
 
 @pytest.mark.parametrize("check_vma", [False, True])
 def test_axis_name_inside_a_users_shard_map(check_vma):
-    mesh = make_mesh()
+    mesh = make_mesh(4)
     tx = GradientAccumulation(MOMENTUM, 3, clip_norm=99, loss_scale=8, axis_name="data")
     grad_fn = jaxaccum.value_and_grad(
         token_loss, microbatch_size=2, weight_fn=count_tokens, axis_name="data"
@@ -338,7 +334,7 @@ def test_value_and_grad_inside_pmap():
 )
 def test_a_mid_window_checkpoint_resumes_on_other_devices(before, after, tmp_path):
     def setup(count):
-        mesh = count and make_mesh((count,))
+        mesh = count and make_mesh(count)
         tx = GradientAccumulation(MOMENTUM, 3, loss_scale=8, mesh=mesh)
         params = put(mlp_params(), mesh, P()) if mesh else mlp_params()
         return deferred_step(tx, mesh)[0] if mesh else token_step(tx), (params, tx.init(params))
@@ -356,7 +352,7 @@ def test_a_mid_window_checkpoint_resumes_on_other_devices(before, after, tmp_pat
         same((params, jaxaccum.report(state)), (unbroken[0], jaxaccum.report(unbroken[1])))
 
 
-MESH, EXPLICIT_MESH, PARAMS = make_mesh(), make_mesh(kind=EXPLICIT), mlp_params()
+MESH, EXPLICIT_MESH, PARAMS = make_mesh(4), make_mesh(4, kind=EXPLICIT), mlp_params()
 ON_MESH = GradientAccumulation(MOMENTUM, 2, mesh=MESH)
 NAMED = GradientAccumulation(MOMENTUM, 2, axis_name="data")
 SLICES = jax.tree.map(lambda x: jnp.stack([x] * 4), PARAMS)
@@ -415,7 +411,7 @@ def test_stacked_old_keys_differ_between_replicas_and_microbatches():
 
 
 def test_mesh_with_a_model_axis_that_shards_the_embedding_convolution_and_scan():
-    mesh, last = make_mesh((2, 2)), P(None, None, "model")
+    mesh, last = make_mesh(2, 2), P(None, None, "model")
     params = put(rich_params(), mesh, {"table": P("model"), "kernel": last, "blocks": last})
     tx = GradientAccumulation(MOMENTUM, 3, mesh=mesh)
     result, state = train(

@@ -12,13 +12,14 @@ from helpers import (
     assert_identical,
     count_tokens,
     large_batch,
+    make_mesh,
     mlp_params,
     split,
     token_batch,
     token_loss,
 )
 from hlo import collectives
-from jax.sharding import AxisType, Mesh, NamedSharding
+from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 from optimizers import OPTIMIZERS
 from runs import token_engine
@@ -31,11 +32,6 @@ BATCHES = [token_batch(8, seed) for seed in range(2)]
 MICROBATCHES = [piece for batch in BATCHES for piece in split(batch, 4)]
 ADAM = optax.adam(0.05)
 by_kind = pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=lambda x: x.name)
-
-
-def make_mesh(*shape, kind=AxisType.Auto):
-    devices = np.array(jax.devices()[: np.prod(shape)]).reshape(shape)
-    return Mesh(devices, ("data", "model")[: len(shape)], (kind,) * len(shape))
 
 
 def on(mesh, tree, *spec):

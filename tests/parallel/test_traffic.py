@@ -10,6 +10,7 @@ from helpers import (
     assert_close,
     count_tokens,
     large_batch,
+    make_mesh,
     mlp_params,
     predict,
     token_batch,
@@ -22,7 +23,7 @@ from runs import token_engine
 
 import jaxaccum
 
-MESH = Mesh(np.array(jax.devices()), ("data",))
+MESH = make_mesh(4)
 on = lambda *spec: NamedSharding(MESH, P(*spec))
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import optax
 import pytest
 import stacked
-from helpers import apply, assert_identical, relative_error
+from helpers import apply, assert_identical, make_mesh, relative_error
 from optimizers import OPTIMIZERS
 
 import jaxaccum
@@ -110,14 +110,14 @@ def test_each_leaf_and_each_update_has_its_own_noise_and_replicas_share_it():
     for other in first["b"], second["a"]:
         assert np.mean(first["a"] == other) == pytest.approx(0.5, abs=0.05)
 
-    mesh = jax.sharding.Mesh(jax.devices()[:2], ("data",))
+    mesh = make_mesh(2)
     tx = GradientAccumulation(in_bfloat16(optax.sgd(2**-9)), 1, mesh=mesh)
     updates, _ = jax.jit(tx.update)(jnp.ones((2, 4096), HALF), tx.init(params["a"]), params["a"])
     assert updates.any() and np.array_equal(*(x.data for x in updates.addressable_shards))
 
 
 def test_the_moments_are_sharded_like_their_parameters():
-    mesh = jax.sharding.Mesh(jax.devices(), ("data",))
+    mesh = make_mesh(4)
     params = jax.device_put(jnp.ones((8, 2), HALF), jax.NamedSharding(mesh, jax.P("data")))
     state = in_bfloat16(optax.adam(0.1)).init(params)
     assert optax.tree.get(state, "mu").sharding.shard_shape((8, 2)) == (2, 2)
