@@ -74,7 +74,8 @@ def _fits_float16(mean: PyTree, dtypes: PyTree) -> jax.Array:
     """A gradient that float16 held under a scale below 1 may be too large without the scale."""
     leaves = zip(trees.pick(mean, trees.is_inexact)[0], jax.tree.leaves(dtypes))
     peaks = [jnp.abs(x).max(initial=0) for x, dtype in leaves if dtype == jnp.float16]
-    return jnp.all(jnp.array(peaks) <= jnp.finfo(jnp.float16).max)
+    # The 0 keeps the array from being empty, which crashes JAX 0.11's compiler under shard_map.
+    return jnp.all(jnp.array([0, *peaks]) <= jnp.finfo(jnp.float16).max)
 
 
 def optimize(

@@ -186,6 +186,14 @@ def test_a_nan_on_one_device_gives_one_decision(policy):
         assert_close(params, large_batch(MOMENTUM, mlp_params(), [masked]))
 
 
+def test_no_empty_array_enters_a_shard_map():
+    """JAX 0.11's compiler crashes on one."""
+    mesh, params = make_mesh(4), mlp_params()
+    tx = GradientAccumulation(MOMENTUM, 3, loss_scale=8, mesh=mesh)
+    grads = jax.tree.map(lambda x: jnp.stack([x] * 4), params)
+    assert "tensor<0x" not in jax.jit(tx.update).lower(grads, tx.init(params), params).as_text()
+
+
 def rich_params():
     rng = np.random.default_rng(0)
     shapes = {"table": (32, 8), "kernel": (3, 8, 8), "blocks": (2, 8, 8)}
