@@ -1,6 +1,5 @@
 """The memory on each of two T4s, with the optimizer's state split over them."""
 
-import jax
 import pytest
 from hlo import collectives_in
 
@@ -15,6 +14,5 @@ def test_each_card_holds_three_parameter_sizes_and_little_more(chip):
     staying, programs = steps.on_all(chip, model, split=True)
     assert staying <= 3.05 * size_of(model.params)
     # The fused step closes too, and would need one size more if it held the gradient.
-    limit = 3.4 if jax.__version__ == "0.7.2" else 3.55
-    assert max(programs.values()).total <= limit * size_of(model.params)
+    assert max(programs.values()).total <= 3.4 * size_of(model.params)
     assert all(move.in_branch for move in collectives_in(programs["fused"].hlo))

@@ -28,20 +28,18 @@ class InParts(Layout):
         """
         axis = self.replicas.axis
 
-        def reduce(_: None, stacks: Arrays) -> Mapped:
-            totals: Arrays = []
-            for x in self.replicas.unstacked(stacks):
-                if (along := self._dimension(x.shape)) is None:
-                    totals.append(jax.lax.psum(x, axis))
-                    continue
-                if totals:  # One after the other, so that only one part waits for its place.
-                    x, totals[-1] = control.barrier([x, totals[-1]])
-                part = jax.lax.psum_scatter(x, axis, scatter_dimension=along, tiled=True)
-                totals.append(jax.lax.dynamic_update_slice_in_dim(x, part, 0, along))
+        def reduce(x: jax.Array) -> jax.Array:
+            if (along := self._dimension(x.shape)) is None:
+                return jax.lax.psum(x, axis)
+            part = jax.lax.psum_scatter(x, axis, scatter_dimension=along, tiled=True)
+            return jax.lax.dynamic_update_slice_in_dim(x, part, 0, along)
+
+        def on_each(_: None, stacks: Arrays) -> Mapped:
+            totals = self._in_turn(reduce, self.replicas.unstacked(stacks))
             return Mapped(None, self.replicas.stacked(totals))
 
         stacks, rebuild = trees.pick(tree)
-        return rebuild(self.replicas.map(reduce, None, stacks).split)
+        return rebuild(self.replicas.map(on_each, None, stacks).split)
 
     def read_total(self, tree: Tree) -> Tree:
         def read(stack: jax.Array) -> jax.Array:
@@ -70,11 +68,21 @@ class InParts(Layout):
             )
             return self._mapped(joined, self._split(x.shape), PartitionSpec())(x)
 
-        return jax.tree.map(gather, tree)
+        parts, rebuild = trees.pick(tree)
+        return rebuild(self._in_turn(gather, parts))
 
     def for_each(self, tree: Tree) -> Tree:
         stack = self.replicas.stacked
         return self.replicas.map(lambda x, _: Mapped(None, stack(x)), self.whole(tree), None).split
+
+    def _in_turn(self, exchange: Callable[[jax.Array], jax.Array], arrays: Arrays) -> Arrays:
+        """One array after the other. A GPU would start all at once, and hold every part."""
+        results: Arrays = []
+        for x in arrays:
+            if results and self._dimension(jnp.shape(x)) is not None:
+                x, results[-1] = control.barrier([x, results[-1]])
+            results.append(exchange(x))
+        return results
 
     def _dimension(self, shape: tuple[int, ...]) -> int | None:
         (count,) = self.replicas.shape
