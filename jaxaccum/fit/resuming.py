@@ -54,12 +54,8 @@ def latest_in(directory: pathlib.Path, setup: Setup, state: EngineState) -> Resu
     for leaf in jax.tree.leaves(own):
         if isinstance(leaf, jax.Array) and not leaf.is_deleted():
             leaf.delete()
-    # `placed` lets go of each array in turn, if nothing else holds it.
-    held, on_host = [on_host], state
-    placed = states.placed(held.pop(), state)
-    return Resumed(
-        stored, sharing.joined(setup, *sharing.parted(setup, placed)), set(found[count:])
-    )
+    placed = sharing.joined(setup, *sharing.parted(setup, states.placed(on_host, state)))
+    return Resumed(stored, placed, set(found[count:]))
 
 
 def _warn_of_other_constants(given: EngineState, stored: EngineState) -> None:
