@@ -56,8 +56,7 @@ def suggest_microbatch_size(
         *args: Further arguments of `loss_fn`, as are `**kwargs`.
         memory_budget: In bytes. The default is the device's free memory, so create the optimizer's
             state first. A CPU reports none.
-        headroom: The prediction times this factor must fit. On CPU, real use has been up to 1.57
-            times the prediction.
+        headroom: The prediction times this factor must fit, since real use can be higher.
 
     Returns:
         A number of rows, at most the batch's.
