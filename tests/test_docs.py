@@ -42,6 +42,11 @@ def test_the_api_page_is_current():
     assert sorted(" ".join(reference.SUBJECTS.values()).split()) == sorted(jaxaccum.__all__)
 
 
+def test_no_result_has_lost_its_beginning():
+    """The parser takes what comes before a colon for a type."""
+    assert not re.findall(r"\*\*Returns\.\*\* [a-z].*", reference.PAGE.read_text())
+
+
 @pytest.mark.parametrize("name", jaxaccum.__all__)
 def test_every_argument_and_result_is_documented(name):
     """What all methods of a class share may stand once, with the class."""

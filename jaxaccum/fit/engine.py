@@ -147,7 +147,7 @@ class Engine(StepwiseEngine):
             progress: Whether to show a progress bar.
 
         Returns:
-            The last state, and a history: a dict of lists with an entry for each closed window.
+            The last state and the history, a dict of lists with an entry for each closed window.
 
         Raises:
             FloatingPointError: After `max_consecutive_skips` skipped windows in a row.
