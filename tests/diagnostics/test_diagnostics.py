@@ -80,6 +80,7 @@ def need(size):
 
 
 @pytest.mark.parametrize("budget", [3e6, 2e7])
+@pytest.mark.slow
 def test_the_suggestion_is_the_largest_that_fits_with_headroom(budget, capsys, monkeypatch):
     compilations, measure = [], memory.compiled_bytes
     monkeypatch.setattr(memory, "compiled_bytes", lambda c: compilations.append(1) or measure(c))

@@ -94,6 +94,7 @@ def after_the_large_batch():
 @pytest.mark.parametrize("step", [by_train_step, by_backward, by_cotangent, by_schedule])
 @pytest.mark.parametrize("microbatch_size", [None, 6])
 @pytest.mark.parametrize("kind", [None, "Auto", "Explicit"])
+@pytest.mark.slow
 def test_every_way_of_stepping_equals_the_large_batch(kind, microbatch_size, step):
     engine = scaled_engine(kind, microbatch_size)
     state = engine.init(mlp_params())

@@ -46,6 +46,7 @@ def copies():
 
 
 @pytest.mark.parametrize("save_frozen", [True, False])
+@pytest.mark.slow
 def test_the_base_is_the_callers_own_array_throughout(tmp_path, save_frozen):
     model = lora()
     engine, base, before = engine_for(model), jax.tree.leaves(model.kernel)[0], copies()

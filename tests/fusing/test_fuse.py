@@ -56,6 +56,7 @@ OPTIONS = {
 
 
 @pytest.mark.parametrize("options", OPTIONS)
+@pytest.mark.slow
 def test_an_option_of_the_transform(options):
     tx = GradientAccumulation(SGD, **{"steps": 3, **OPTIONS[options]})
     assert_fuses(step_of(tx), PARAMS, tx.init(PARAMS), tolerance=1e-4)
@@ -149,6 +150,7 @@ def _branched(params, state, tokens):
 
 
 @pytest.mark.parametrize("step", [_scanned, _twice, _looped, _branched])
+@pytest.mark.slow
 def test_a_step_inside_a_larger_one(step):
     assert_fuses(step, PARAMS, TX.init(PARAMS), BATCHES[:5], tolerance=1e-4)
 
@@ -167,6 +169,7 @@ def test_a_fused_step_under_scan_and_vmap():
 
 
 @pytest.mark.parametrize("shares_backward_pass", [True, False])
+@pytest.mark.slow
 def test_two_optimizers(shares_backward_pass):
     other = GradientAccumulation(optax.adam(0.01, eps=1e-3), 2)
     grad_fn = jax.grad(loss_and_count, has_aux=True)

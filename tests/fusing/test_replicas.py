@@ -15,7 +15,7 @@ import jaxaccum
 from jaxaccum import GradientAccumulation, fuse
 from jaxaccum.base import compat
 
-pytestmark = pytest.mark.filterwarnings("error:fuse")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error:fuse")]
 SGD = optax.sgd(0.1)
 KINDS = pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=lambda x: x.name)
 ROWS = np.float32(np.random.default_rng(0).normal(size=(4, 8, 32)))

@@ -43,6 +43,7 @@ USES = {
 
 
 @pytest.mark.parametrize("use", USES)
+@pytest.mark.slow
 def test_one_use_of_a_parameter(use):
     assert_equals_jax_grad(USES[use], X[:N])
 

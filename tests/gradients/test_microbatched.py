@@ -115,6 +115,7 @@ def as_mean(left, right, log_scale):
         (with_temperature, as_mean, AxisType.Auto),
     ],
 )
+@pytest.mark.slow
 def test_the_engine_trains_and_evaluates_on_the_whole_batch(model, criterion, kind):
     mesh = kind and make_mesh(2, kind=kind)
     tx = jaxaccum.GradientAccumulation(optax.sgd(1.0), 1, mesh=mesh)

@@ -78,6 +78,7 @@ def engine_for(criterion, steps=1, mesh=None, **options):
         (with_an_empty_term, {"microbatch_size": 2}),
     ],
 )
+@pytest.mark.slow
 def test_value_and_grad_and_the_engine_give_the_whole_batchs_gradient(criterion, options):
     if "mesh" in options:
         options = {**options, "mesh": make_mesh(options["mesh"])}

@@ -243,6 +243,7 @@ def body_and_criterion(library, fn):
 
 
 @pytest.mark.parametrize("library", ["nnx", "linen", "equinox"])
+@pytest.mark.slow
 def test_as_the_engines_loss(library):
     def trained(fn, **options):
         body, criterion = body_and_criterion(library, fn)

@@ -30,6 +30,7 @@ import jaxaccum
 from jaxaccum import GradientAccumulation, per_replica
 from jaxaccum.base import compat
 
+pytestmark = pytest.mark.slow
 AUTO, EXPLICIT = AxisType.Auto, AxisType.Explicit
 both_axis_types = pytest.mark.parametrize("kind", [AUTO, EXPLICIT], ids=["auto", "explicit"])
 MOMENTUM = optax.sgd(0.1, momentum=0.9)
@@ -74,7 +75,6 @@ def assert_same_sharding(tree, like):
 
 @both_axis_types
 @pytest.mark.parametrize("specs", [P(), FSDP, TENSOR_PARALLEL], ids=["data", "fsdp", "tensor"])
-@pytest.mark.slow
 def test_without_mesh_any_sharding_is_right_and_the_buffer_keeps_it(specs, kind):
     mesh = make_mesh(2, 2, kind=kind)
 
@@ -141,7 +141,6 @@ def test_two_replicas(grads, weights, expected, way):
 
 @both_axis_types
 @pytest.mark.parametrize(("shape", "specs"), [((4,), P()), ((2, 2), TENSOR_PARALLEL)])
-@pytest.mark.slow
 def test_mesh_equals_the_large_batch_with_flush_clipping_and_a_scale(shape, specs, kind):
     mesh = make_mesh(*shape, kind=kind)
 
@@ -212,7 +211,6 @@ def rich_loss(params, batch):
 
 @pytest.mark.parametrize("kind", [AUTO, EXPLICIT], ids=["auto", "explicit"])
 @pytest.mark.parametrize("shape", [(4,), (2, 2)])
-@pytest.mark.slow
 def test_one_gradient_all_reduce_per_window(shape, kind):
     mesh, size = make_mesh(*shape, kind=kind), sum(x.size for x in rich_params().values())
     params, batch = put(rich_params(), mesh, P()), put(BATCH, mesh, P("data"))

@@ -27,7 +27,7 @@ from runs import token_engine
 import jaxaccum
 from jaxaccum import GradientAccumulation
 
-pytestmark = pytest.mark.filterwarnings("error:fuse")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error:fuse")]
 BATCHES = [token_batch(8, seed) for seed in range(2)]
 MICROBATCHES = [piece for batch in BATCHES for piece in split(batch, 4)]
 ADAM = optax.adam(0.05)
@@ -66,7 +66,6 @@ def parts(tree):
 @pytest.mark.parametrize(
     "name", ["adafactor", "sm3", "lamb", "muon", "prodigy", "lbfgs", "polyak_sgd", "partition"]
 )
-@pytest.mark.slow
 def test_an_optimizer_gives_the_update_of_the_large_batch(name):
     mesh, optimizer = make_mesh(4), OPTIMIZERS[name]()
     tx = GradientAccumulation(optimizer, 2, mesh=mesh, shard_optimizer=True)

@@ -23,6 +23,7 @@ from runs import token_engine
 
 import jaxaccum
 
+pytestmark = pytest.mark.slow
 MESH = make_mesh(4)
 on = lambda *spec: NamedSharding(MESH, P(*spec))
 

@@ -97,6 +97,7 @@ BODIES = {
 
 @pytest.mark.parametrize("half", HALVES)
 @pytest.mark.parametrize("name", BODIES)
+@pytest.mark.slow
 def test_products_are_half_and_the_rest_is_float32(name, half):
     assert_mixed(lambda w, x: jnp.mean(BODIES[name](x, w) ** 2), half, W, X)
 
@@ -259,6 +260,7 @@ def test_nnx_updates_statistics_and_streams_in_place(form):
 
 @pytest.mark.parametrize("half", HALVES)
 @pytest.mark.parametrize("library", ["nnx", "linen", "equinox"])
+@pytest.mark.slow
 def test_models_with_dropout_and_batchnorm(library, half):
     key = jax.random.key(0)
     fresh = lambda state: jax.tree.map(jnp.copy, state)
