@@ -15,12 +15,14 @@ CHIPS_VENV ?= .venv-chips
 CHIPS_READY := $(foreach stack,colab 0.10 0.12,$(CHIPS_VENV)-$(stack)/.ready)
 CHIPS_TEST := bin/python -m pytest -q -n 2 --dist worksteal chips $(ARGS)
 
-.PHONY: demo test test-all test-loaders test-oldest-orbax test-latest docs lint bench notebooks \
-	chips test-chips test-tpu
+.PHONY: demo test test-all test-loaders test-gpu test-oldest-orbax test-latest docs lint bench \
+	bench-gpu notebooks chips test-chips test-tpu
 
 demo: $(VENV)/.base
 	$(BIN)/python -m jaxaccum.demo $(ARGS)
 
+# The tests mostly wait for XLA, so with its cache a second run takes half as long.
+test: export JAX_COMPILATION_CACHE_DIR ?= $(abspath $(VENV))/compiled
 test: $(VENV)/.with-test
 	$(BIN)/python -m pytest -q -n 2 --dist worksteal -m "$(MARKS)" $(ARGS)
 
@@ -28,9 +30,13 @@ test: $(VENV)/.with-test
 test-all:
 	$(MAKE) test MARKS=
 
-# Runs the tests too that need PyTorch and Hugging Face's libraries.
+# Runs all tests, with those that need PyTorch and Hugging Face's libraries.
 test-loaders: $(VENV)/.with-test-loaders
-	JAXACCUM_TEST_LOADERS=1 $(MAKE) test
+	JAXACCUM_TEST_LOADERS=1 $(MAKE) test-all
+
+# Runs all tests on one NVIDIA GPU, but for those that need several devices.
+test-gpu: $(VENV)/.with-cuda
+	JAX_PLATFORMS=cuda,cpu $(MAKE) test-all
 
 # Runs the tests of checkpoints with the oldest Orbax that pyproject.toml admits.
 test-oldest-orbax: $(VENV)/.with-test
@@ -53,6 +59,9 @@ lint: $(VENV)/.with-lint
 
 bench: $(VENV)/.base
 	$(BIN)/python -m benchmarks $(ARGS)
+
+bench-gpu: $(VENV)/.with-cuda
+	$(BIN)/python -m benchmarks.gpu $(ARGS)
 
 # Compiles for GPUs and TPUs that need not be there. This needs Linux on x86-64.
 chips: $(CHIPS_READY) $(CHIPS_VENV)-colab/.tpu $(CHIPS_VENV)-0.12/.tpu

@@ -1,10 +1,7 @@
-import atexit
 import gc
 import importlib.metadata
 import os
-import shutil
 import signal
-import tempfile
 
 # Set before JAX starts. The tests mostly wait for small programs to compile, which is faster
 # without LLVM's optimisations, and up to JAX 0.10 twice as fast with XLA's older code generator.
@@ -21,10 +18,7 @@ if importlib.metadata.version("jaxlib").startswith("0.7."):
 os.environ["XLA_FLAGS"] = " ".join([*flags, os.environ.get("XLA_FLAGS", "")])
 os.environ["KERAS_BACKEND"] = "jax"
 
-# Many tests compile the same small programs. The workers and child processes of one run share them.
-if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
-    os.environ["JAX_COMPILATION_CACHE_DIR"] = tempfile.mkdtemp(prefix="jaxaccum-tests-")
-    atexit.register(shutil.rmtree, os.environ["JAX_COMPILATION_CACHE_DIR"], ignore_errors=True)
+# Where there is a compilation cache, as with `make test`, it keeps small programs too.
 os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
 
 # Tracing makes many small objects, and collecting them less often saves a sixth of the time.

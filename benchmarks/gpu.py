@@ -1,0 +1,236 @@
+"""Trains the decoders on an NVIDIA GPU, and prints their times and peak memory."""
+
+import argparse
+import concurrent.futures
+import dataclasses
+import functools
+import os
+import subprocess
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+import jaxaccum
+from benchmarks import workloads
+from benchmarks.decoders import Decoder, count_tokens, smollm2_1_7b
+from benchmarks.harness import STEPS, Runner, race, table
+
+GIB = 2**30
+T4_BUDGET = 0.95 * 15 * GIB
+REFERENCE = Decoder(jnp.float16)
+LARGE = smollm2_1_7b(jnp.float32)  # It casts nothing itself.
+CLIPPED = optax.chain(optax.clip_by_global_norm(1.0), workloads.ADAMW)
+
+
+def random_params(model: Decoder) -> Any:
+    def leaf(path: Any, like: jax.ShapeDtypeStruct) -> jax.Array:
+        key = jax.random.key(sum(jax.tree_util.keystr(path).encode()))
+        draw = jax.jit(lambda: (0.02 * jax.random.normal(key, like.shape)).astype(like.dtype))
+        return jnp.ones(like.shape, like.dtype) if path[-1].key == "gains" else draw()
+
+    return jax.tree.map_with_path(leaf, model.params)
+
+
+def window(model: Decoder) -> list[Any]:
+    """One row for each micro-step, of which between a half and all counts."""
+    rng = np.random.default_rng(0)
+    ids = rng.integers(0, model.vocabulary, (STEPS, 1, model.tokens + 1), np.int32)
+    masks = np.arange(model.tokens) < rng.uniform(0.5, 1, (STEPS, 1, 1)) * model.tokens
+    rows = zip(ids, masks.astype(np.float32))
+    return jax.device_put([{"tokens": x[:, :-1], "labels": x[:, 1:], "mask": m} for x, m in rows])
+
+
+def whole(batches: list[Any]) -> Any:
+    return jax.tree.map(lambda *rows: jnp.concatenate(rows), *batches)
+
+
+def stepping(step: Callable[..., Any], params: Any, state: Any, batches: list[Any]) -> Runner:
+    """A runner that returns the parameters. It holds no second copy of them, or of the state."""
+    jitted = jax.jit(step, donate_argnums=(0, 1))
+
+    def run() -> Any:
+        nonlocal params, state
+        for batch in batches:
+            params, state, _ = jitted(params, state, batch)
+        return params
+
+    return run
+
+
+def with_optax(tx: Any, grad_fn: Callable[..., Any], model: Decoder, batches: list[Any]) -> Runner:
+    def step(params: Any, state: Any, batch: Any) -> Any:
+        loss, grads = grad_fn(params, batch)
+        updates, state = tx.update(grads, state, params)
+        return optax.apply_updates(params, updates), state, loss
+
+    params = random_params(model)
+    return stepping(step, params, tx.init(params), batches)
+
+
+def multisteps(model: Decoder, loss_fn: Any) -> Runner:
+    return with_optax(workloads.multisteps(), jax.value_and_grad(loss_fn), model, window(model))
+
+
+def own_step(model: Decoder, loss_fn: Any, tx: Any = None, *, fused: bool = True) -> Runner:
+    tx = tx or workloads.ours()
+
+    def step(params: Any, state: Any, batch: Any) -> Any:
+        scaled = lambda params: jaxaccum.scale_loss(loss_fn(params, batch), state)
+        loss, grads = jax.value_and_grad(scaled)(params)
+        updates, state = tx.update(grads, state, params, weight=count_tokens(batch))
+        return optax.apply_updates(params, updates), state, loss
+
+    params = random_params(model)
+    return stepping(jaxaccum.fuse(step) if fused else step, params, tx.init(params), window(model))
+
+
+def one_call(model: Decoder, *, ours: bool) -> Runner:
+    if ours:
+        grad_fn = jaxaccum.value_and_grad(
+            model.tiled_loss, microbatch_size=1, weight_fn=count_tokens
+        )
+    else:
+        grad_fn = optax.microbatch(jax.value_and_grad(model.tiled_loss), 1, microbatch_size=1)
+    return with_optax(CLIPPED, grad_fn, model, [whole(window(model))])
+
+
+def fit(model: Decoder, tx: Any = None, **options: Any) -> Runner:
+    engine = jaxaccum.Engine(
+        lambda params, tokens: (model.hidden(params, tokens), params["embedding"]),
+        tx or workloads.ours(),
+        model.tiled_head,
+        batch_fn=lambda batch: (batch["tokens"], (batch["labels"], batch["mask"])),
+        weight_fn=count_tokens,
+        **options,
+    )
+    # From the host, because `init` copies what is on the device.
+    state, batches = engine.init(jax.device_get(random_params(model))), window(model)
+
+    def run() -> Any:
+        nonlocal state
+        state, _ = engine.fit(state, batches, progress=False)
+        return state.params
+
+    return run
+
+
+def floor(model: Decoder) -> Runner:
+    """The gradient and one add, and never an update."""
+
+    def step(params: Any, total: Any, batch: Any) -> Any:
+        loss, grads = jax.value_and_grad(model.tiled_loss)(params, batch)
+        return params, optax.tree.add(total, grads), loss
+
+    params = random_params(model)
+    return stepping(step, params, optax.tree.zeros_like(params), window(model))
+
+
+def eight_bytes() -> Any:
+    optimizer, scale = jaxaccum.in_bfloat16(workloads.ADAMW), jaxaccum.DynamicLossScale()
+    return workloads.ours(optimizer, buffer_dtype=jnp.bfloat16, loss_scale=scale)
+
+
+def under_autocast(model: Decoder) -> Any:
+    return jaxaccum.autocast(dataclasses.replace(model, half=jnp.float32).tiled_loss, jnp.float16)
+
+
+PEER = "MultiSteps, tiled loss"
+WAYS: dict[str, Callable[[Decoder], Runner]] = {
+    PEER: lambda model: multisteps(model, model.tiled_loss),
+    "MultiSteps, plain loss": lambda model: multisteps(model, model.plain_loss),
+    "A fused step, tiled loss": lambda model: own_step(model, model.tiled_loss),
+    "A fused step, plain loss": lambda model: own_step(model, model.plain_loss),
+    "An unfused step, plain loss": lambda model: own_step(model, model.plain_loss, fused=False),
+    "fit, tiled loss": fit,
+    "value_and_grad, tiled loss": functools.partial(one_call, ours=True),
+    "optax.microbatch, tiled loss": functools.partial(one_call, ours=False),
+    "The floor, tiled loss": floor,
+}
+LARGE_WAYS: dict[str, Callable[[Decoder], Runner]] = {
+    "1.7B, a fused step": lambda model: own_step(model, under_autocast(model), eight_bytes()),
+    "1.7B, fit": lambda model: fit(model, eight_bytes(), autocast=jnp.float16),
+    "1.7B, MultiSteps in bfloat16": lambda model: multisteps(model, under_autocast(model)),
+}
+
+
+def print_peak(name: str) -> None:
+    """Runs two windows in this process. The peak includes compiling, which tunes kernels."""
+    try:
+        run = WAYS[name](REFERENCE) if name in WAYS else LARGE_WAYS[name](LARGE)
+        run()
+        jax.block_until_ready(run())
+    except (jax.errors.JaxRuntimeError, ValueError) as error:
+        if "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        print("Out of memory")
+    else:
+        print(f"{jax.devices()[0].memory_stats()['peak_bytes_in_use'] / GIB:.2f}")
+
+
+def memory() -> None:
+    """Each way runs in a process of its own, which may take no more than a T4 would give it."""
+    query = ["nvidia-smi", "--id=0", "--query-gpu=memory.total", "--format=csv,noheader,nounits"]
+    card = int(subprocess.check_output(query)) * 2**20
+    env = {**os.environ, "XLA_PYTHON_CLIENT_MEM_FRACTION": str(min(T4_BUDGET / card, 0.95))}
+
+    def peak(name: str) -> list[str]:
+        command = [sys.executable, "-m", "benchmarks.gpu", "--peak-of", name]
+        return [name, subprocess.check_output(command, env=env, text=True).strip()]
+
+    with concurrent.futures.ThreadPoolExecutor(max(card // (16 * GIB), 1)) as pool:
+        table(["Within 14.25 GiB", "Peak GiB"], pool.map(peak, [*LARGE_WAYS, *WAYS]))
+
+
+def speed() -> None:
+    """One way after another, since a small card cannot hold two."""
+
+    def rows(model: Decoder) -> Iterator[list[Any]]:
+        ms: dict[str, float] = {}
+        for name, way in WAYS.items():
+            ms |= race({name: way(model)}, rounds=5)
+            yield [name, ms[name] / STEPS, ms[PEER] / ms[name]]
+
+    for tokens in 2048, 512:
+        header = [f"{tokens:,} tokens", "ms per micro-step", f"Times as fast as {PEER}"]
+        table(header, rows(dataclasses.replace(REFERENCE, tokens=tokens)))
+
+
+def distance() -> None:
+    """How far one update of SGD is from the large batch's, all in float32."""
+    model, sgd = Decoder(jnp.float32, tokens=128), optax.sgd(1.0)
+    wrapped, batches = jaxaccum.GradientAccumulation(sgd, STEPS), window(model)
+    grad_fn = jax.value_and_grad(model.plain_loss)
+    ways = {
+        "A fused step, tiled loss": lambda: own_step(model, model.tiled_loss, wrapped),
+        "fit, tiled loss": lambda: fit(model, wrapped),
+        "MultiSteps": lambda: with_optax(optax.MultiSteps(sgd, STEPS), grad_fn, model, batches),
+    }
+    with jax.default_matmul_precision("highest"):
+        expected = with_optax(sgd, grad_fn, model, [whole(batches)])()
+        apart = lambda params: float(optax.tree.norm(optax.tree.sub(params, expected)))
+        length = apart(random_params(model))
+        rows = ([name, f"{apart(way()()) / length:.1e}"] for name, way in ways.items())
+        table(["One update", "Distance from the large batch's"], rows)
+
+
+def main() -> None:
+    tables = {fn.__name__: fn for fn in (memory, speed, distance)}
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu", description=__doc__)
+    parser.add_argument("--tables", nargs="+", choices=tables, default=tables)
+    parser.add_argument("--peak-of", help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    if args.peak_of:
+        return print_peak(args.peak_of)
+    # `memory` comes first, while this process has taken nothing of the card.
+    for name in (name for name in tables if name in args.tables):
+        tables[name]()
+    print(f"\n{jax.devices()[0].device_kind}, JAX {jax.__version__}, optax {optax.__version__}")
+
+
+if __name__ == "__main__":
+    main()
