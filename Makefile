@@ -21,7 +21,7 @@ CHIPS_TEST := bin/python -m pytest -q -n 2 --dist worksteal chips $(ARGS)
 demo: $(VENV)/.base
 	$(BIN)/python -m jaxaccum.demo $(ARGS)
 
-# The tests mostly wait for XLA, so with its cache a second run takes half as long.
+# The tests mostly wait for XLA, so its cache makes a second run faster.
 test: export JAX_COMPILATION_CACHE_DIR ?= $(abspath $(VENV))/compiled
 test: $(VENV)/.with-test
 	$(BIN)/python -m pytest -q -n 2 --dist worksteal -m "$(MARKS)" $(ARGS)

@@ -24,10 +24,14 @@ def optional(library):
     return pytest.importorskip(library)
 
 
+def skip_unless_devices(count):
+    """The CPU has four, but a GPU may be alone."""
+    if jax.device_count() < count:
+        pytest.skip(f"This needs {count} devices.", allow_module_level=True)
+
+
 def make_mesh(*shape, kind=jax.sharding.AxisType.Auto):
-    """A mesh with the axes "data" and "model". The CPU has four devices, but one GPU is too few."""
-    if jax.device_count() < np.prod(shape):
-        pytest.skip(f"This needs {np.prod(shape)} devices.", allow_module_level=True)
+    skip_unless_devices(np.prod(shape))
     devices = np.reshape(jax.devices()[: np.prod(shape)], shape)
     return jax.sharding.Mesh(devices, ("data", "model")[: len(shape)], (kind,) * len(shape))
 

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from helpers import assert_close, make_mesh
+from helpers import assert_close, make_mesh, skip_unless_devices
 from hlo import collectives
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
@@ -115,6 +115,7 @@ def test_with_an_axis_name_in_shard_map(check_vma, fused):
 
 
 def test_with_an_axis_name_in_pmap():
+    skip_unless_devices(4)
     tx = GradientAccumulation(SGD, 4, axis_name="data")
     step = jax.pmap(fuse(step_of(tx, loss_and_count)), "data")
     start = jax.tree.map(lambda x: np.stack([x] * 4), (PARAMS["stack"], tx.init(PARAMS["stack"])))

@@ -10,7 +10,7 @@ import numpy as np
 import optax
 import pytest
 from flax import nnx
-from helpers import assert_close, assert_identical, relative_error, x64
+from helpers import assert_close, assert_identical, relative_error, skip_unless_devices, x64
 from models import EquinoxNet, LinenNet, NnxNet
 
 from jaxaccum import Engine, autocast, full_precision, linear_cross_entropy
@@ -99,6 +99,8 @@ BODIES = {
 @pytest.mark.parametrize("name", BODIES)
 @pytest.mark.slow
 def test_products_are_half_and_the_rest_is_float32(name, half):
+    if name == "sharded attention":
+        skip_unless_devices(2)
     assert_mixed(lambda w, x: jnp.mean(BODIES[name](x, w) ** 2), half, W, X)
 
 
