@@ -1,6 +1,7 @@
-"""The language models that are compiled for the chips, and run on a GPU."""
+"""The language models that `chips/` compiles and `gpu.py` trains, and their set-ups."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -144,6 +145,23 @@ class Decoder:
         x += project(mixed.reshape(x.shape), "out")
         h = self._normalised(x, layer["gains"][1])
         return x + project(jax.nn.silu(project(h, "gate")) * project(h, "up"), "down")
+
+
+def autocast_loss(model: Decoder, half: Any) -> Callable[..., jax.Array]:
+    """The tiled loss under `autocast`, with a model that casts nothing itself."""
+    return jaxaccum.autocast(dataclasses.replace(model, half=jnp.float32).tiled_loss, half)
+
+
+def engine_for(model: Decoder, tx: Any, head: Any = None, **options: Any) -> jaxaccum.Engine:
+    """An Engine with token weights, and by default the tiled loss."""
+    return jaxaccum.Engine(
+        lambda params, tokens: (model.hidden(params, tokens), params["embedding"]),
+        tx,
+        head or model.tiled_head,
+        batch_fn=lambda batch: (batch["tokens"], (batch["labels"], batch["mask"])),
+        weight_fn=count_tokens,
+        **options,
+    )
 
 
 def unrolled(half: Any) -> Decoder:

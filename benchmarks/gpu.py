@@ -17,12 +17,14 @@ import optax
 
 import jaxaccum
 from benchmarks import workloads
-from benchmarks.decoders import Decoder, count_tokens, smollm2_1_7b
+from benchmarks.decoders import Decoder, autocast_loss, count_tokens, engine_for, smollm2_1_7b
 from benchmarks.harness import STEPS, Runner, race, table
+from benchmarks.workloads import eight_bytes
 
 GIB = 2**30
 T4_BUDGET = 0.95 * 15 * GIB
-REFERENCE = Decoder(jnp.float16)
+HALF = jnp.float16  # The only one that a T4 multiplies fast.
+REFERENCE = Decoder(HALF)
 LARGE = smollm2_1_7b(jnp.float32)  # It casts nothing itself.
 CLIPPED = optax.chain(optax.clip_by_global_norm(1.0), workloads.ADAMW)
 
@@ -100,14 +102,7 @@ def one_call(model: Decoder, *, ours: bool) -> Runner:
 
 
 def fit(model: Decoder, tx: Any = None, **options: Any) -> Runner:
-    engine = jaxaccum.Engine(
-        lambda params, tokens: (model.hidden(params, tokens), params["embedding"]),
-        tx or workloads.ours(),
-        model.tiled_head,
-        batch_fn=lambda batch: (batch["tokens"], (batch["labels"], batch["mask"])),
-        weight_fn=count_tokens,
-        **options,
-    )
+    engine = engine_for(model, tx or workloads.ours(), **options)
     # From the host, because `init` copies what is on the device.
     state, batches = engine.init(jax.device_get(random_params(model))), window(model)
 
@@ -130,15 +125,6 @@ def floor(model: Decoder) -> Runner:
     return stepping(step, params, optax.tree.zeros_like(params), window(model))
 
 
-def eight_bytes() -> Any:
-    optimizer, scale = jaxaccum.in_bfloat16(workloads.ADAMW), jaxaccum.DynamicLossScale()
-    return workloads.ours(optimizer, buffer_dtype=jnp.bfloat16, loss_scale=scale)
-
-
-def under_autocast(model: Decoder) -> Any:
-    return jaxaccum.autocast(dataclasses.replace(model, half=jnp.float32).tiled_loss, jnp.float16)
-
-
 PEER = "MultiSteps, tiled loss"
 WAYS: dict[str, Callable[[Decoder], Runner]] = {
     PEER: lambda model: multisteps(model, model.tiled_loss),
@@ -152,9 +138,9 @@ WAYS: dict[str, Callable[[Decoder], Runner]] = {
     "The floor, tiled loss": floor,
 }
 LARGE_WAYS: dict[str, Callable[[Decoder], Runner]] = {
-    "1.7B, a fused step": lambda model: own_step(model, under_autocast(model), eight_bytes()),
-    "1.7B, fit": lambda model: fit(model, eight_bytes(), autocast=jnp.float16),
-    "1.7B, MultiSteps in bfloat16": lambda model: multisteps(model, under_autocast(model)),
+    "1.7B, a fused step": lambda model: own_step(model, autocast_loss(model, HALF), eight_bytes()),
+    "1.7B, fit": lambda model: fit(model, eight_bytes(), autocast=HALF),
+    "1.7B, MultiSteps in bfloat16": lambda model: multisteps(model, autocast_loss(model, HALF)),
 }
 
 

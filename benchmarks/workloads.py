@@ -53,3 +53,9 @@ def ours(optimizer: Any = ADAMW, steps: int = STEPS, **options: Any) -> Any:
 
 def multisteps(optimizer: Any = ADAMW, steps: int = STEPS) -> Any:
     return optax.MultiSteps(optax.chain(optax.clip_by_global_norm(1.0), optimizer), steps)
+
+
+def eight_bytes() -> Any:
+    """The transform for bfloat16 parameters, with the loss scale that a T4 needs."""
+    scale = jaxaccum.DynamicLossScale()
+    return ours(jaxaccum.in_bfloat16(ADAMW), buffer_dtype=jnp.bfloat16, loss_scale=scale)

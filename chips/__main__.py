@@ -13,6 +13,7 @@ import jaxaccum
 from benchmarks import decoders
 from benchmarks.decoders import Decoder
 from benchmarks.harness import table
+from benchmarks.workloads import eight_bytes
 from chips import limits, steps
 from chips.compilers import CHIPS, GIB, Chip
 
@@ -104,7 +105,7 @@ def remedies(chip: Chip) -> None:
         yield ["autocast", gib(tx, half, again)]
         yield ["A bfloat16 buffer", gib(steps.ours(buffer_dtype=jnp.bfloat16), half, again)]
         narrow = dataclasses.replace(again, dtype=jnp.bfloat16)
-        yield ["in_bfloat16", gib(steps.eight_bytes(), half, narrow)]
+        yield ["in_bfloat16", gib(eight_bytes(), half, narrow)]
         adapted = Decoder(chip.half, chip.half, lora_rank=16)
         yield ["LoRA, in fit", steps.lora(chip, adapted) / GIB]
 
@@ -112,7 +113,7 @@ def remedies(chip: Chip) -> None:
 
 
 def bfloat16(chip: Chip) -> None:
-    model, tx = decoders.smollm2_1_7b(chip.half), steps.eight_bytes()
+    model, tx = decoders.smollm2_1_7b(chip.half), eight_bytes()
     in_float32 = dataclasses.replace(model, dtype=jnp.float32)
     ways = {
         "A fused step": lambda: steps.under_autocast(chip, tx, model, fused=True),

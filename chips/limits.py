@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from benchmarks.decoders import Decoder
+from benchmarks.workloads import eight_bytes
 from chips import steps
 from chips.compilers import Chip
 
@@ -21,7 +22,7 @@ WAYS: dict[str, Way] = {
     ),
     "fit, tiled loss": steps.accumulating,
     "A fused step in bfloat16, tiled loss": lambda chip, model: (
-        steps.under_autocast(chip, steps.eight_bytes(), _in_bfloat16(model), fused=True).total
+        steps.under_autocast(chip, eight_bytes(), _in_bfloat16(model), fused=True).total
     ),
     "MultiSteps in bfloat16, tiled loss": lambda chip, model: (
         steps.under_autocast(chip, steps.MULTISTEPS, _in_bfloat16(model), fused=False).total

@@ -11,7 +11,7 @@ import numpy as np
 import optax
 
 import jaxaccum
-from benchmarks.decoders import Decoder, count_tokens, size_of
+from benchmarks.decoders import Decoder, autocast_loss, count_tokens, engine_for, size_of
 from chips.compilers import Chip, Plan, compile_for, compile_lowered, on_one, placed
 
 STEPS = 8
@@ -79,15 +79,9 @@ def optax_split(loss_fn: Any) -> Any:
     return optax.microbatch(jax.value_and_grad(loss_fn), argnums=1, microbatch_size=1)
 
 
-def eight_bytes() -> Any:
-    """The transform for bfloat16 parameters, with the loss scale that a T4 needs."""
-    scale = jaxaccum.DynamicLossScale()
-    return ours(jaxaccum.in_bfloat16(ADAMW), buffer_dtype=jnp.bfloat16, loss_scale=scale)
-
-
 def under_autocast(chip: Chip, tx: Any, model: Decoder, *, fused: bool) -> Need:
     """One micro-step with the tiled loss, for a model that casts nothing itself."""
-    loss_fn = jaxaccum.autocast(dataclasses.replace(model, half=jnp.float32).tiled_loss, chip.half)
+    loss_fn = autocast_loss(model, chip.half)
     return training_step(chip, tx, jax.value_and_grad(loss_fn), model.params, model.batch(1), fused)
 
 
@@ -96,15 +90,8 @@ def colab_engine(
 ) -> jaxaccum.Engine:
     """A model under autocast, with token weights, a dynamic scale and the tiled loss."""
     in_float32 = dataclasses.replace(model, half=jnp.float32)
-    return jaxaccum.Engine(
-        lambda params, tokens: (in_float32.hidden(params, tokens), params["embedding"]),
-        tx or ours(loss_scale=jaxaccum.DynamicLossScale()),
-        head or model.tiled_head,
-        batch_fn=lambda batch: (batch["tokens"], (batch["labels"], batch["mask"])),
-        weight_fn=count_tokens,
-        autocast=model.half,
-        **options,
-    )
+    tx = tx or ours(loss_scale=jaxaccum.DynamicLossScale())
+    return engine_for(in_float32, tx, head, autocast=model.half, **options)
 
 
 def engine_arguments(chip: Chip, engine: jaxaccum.Engine, model: Decoder, rows: int = 1) -> Any:

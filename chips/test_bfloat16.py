@@ -4,6 +4,7 @@ import jax
 import pytest
 
 from benchmarks.decoders import size_of, smollm2_1_7b
+from benchmarks.workloads import eight_bytes
 from chips import steps
 from chips.compilers import compile_for, on_one
 from chips.limits import USABLE
@@ -18,17 +19,17 @@ pytestmark = [
 def test_a_fused_step(chip):
     model = smollm2_1_7b(chip.half)
     assert size_of(model.params) > 2 * 1.7e9
-    need = steps.under_autocast(chip, steps.eight_bytes(), model, fused=True)
+    need = steps.under_autocast(chip, eight_bytes(), model, fused=True)
     assert need.total <= USABLE * chip.memory
 
 
 def test_fit(chip):
-    need = steps.fit(chip, smollm2_1_7b(chip.half), tx=steps.eight_bytes())
+    need = steps.fit(chip, smollm2_1_7b(chip.half), tx=eight_bytes())
     assert need.total <= USABLE * chip.memory
 
 
 def test_init(chip):
-    model, tx = smollm2_1_7b(chip.half), steps.eight_bytes()
+    model, tx = smollm2_1_7b(chip.half), eight_bytes()
     for init in lambda params: (params, tx.init(params)), steps.colab_engine(model, tx=tx).init:
         plan = compile_for(chip, init, on_one(chip, model.params), donated=1)
         assert plan.total <= 4.01 * size_of(model.params) <= USABLE * chip.memory
