@@ -100,9 +100,9 @@ def hand_out(
     if settings.shard_optimizer:  # Then the closing has not been on each replica.
         return layout.map(on_one_replica, (due, closed.applied, request), closed.state.buffer)
     updates, cleared = _handed_out(closed.state.buffer, due, closed.applied, request)
-    return updates, cleared_if(
-        due, buffer, control.hidden_zero()
-    ) if layout.checked_axes() else cleared
+    if layout.checked_axes():  # Then the updates have had a place of their own.
+        cleared = cleared_if(due, buffer, control.hidden_zero())
+    return updates, cleared
 
 
 def _handed_out(

@@ -43,10 +43,8 @@ class InParts(Layout):
 
     def read_total(self, tree: Tree) -> Tree:
         def read(stack: jax.Array) -> jax.Array:
-            shape, by_replica = stack.shape[1:], PartitionSpec(self.replicas.axis)
-            return self._mapped(lambda x: self._part(x[0], 0), by_replica, self._split(shape))(
-                stack
-            )
+            before, after = PartitionSpec(self.replicas.axis), self._split(stack.shape[1:])
+            return self._mapped(lambda x: self._part(x[0], 0), before, after)(stack)
 
         return jax.tree.map(read, tree)
 

@@ -5,13 +5,11 @@ element-wise work on such a result goes into a `jax.checkpoint`, which changes n
 """
 
 import collections
-from collections.abc import Iterable
 
 import jax
 import jax.numpy as jnp
-from jax.extend import core
 
-from jaxaccum.base import compat
+from jaxaccum.base import compat, jaxprs
 from jaxaccum.base.compat import Atom, Equation
 
 _KEEPING_NOTHING = {
@@ -49,10 +47,6 @@ def _is_cheap(eqn: Equation) -> bool:
     return all(_is_cheap(x) for body in compat.bodies_of(eqn) for x in compat.open_jaxpr(body).eqns)
 
 
-def _variables(atoms: Iterable[Atom]) -> list[Atom]:
-    return [atom for atom in atoms if not isinstance(atom, core.Literal)]
-
-
 def _stretches(
     equations: list[Equation], results: list[Atom], products: set[Atom]
 ) -> dict[int, set[int]]:
@@ -62,12 +56,12 @@ def _stretches(
     """
     following = set(products)
     for eqn in equations:
-        if following.intersection(_variables(eqn.invars)) and _is_cheap(eqn):
+        if following.intersection(jaxprs.variables(eqn.invars)) and _is_cheap(eqn):
             following.update(eqn.outvars)
 
     stretches: dict[int, set[int]] = collections.defaultdict(set)
     readers: dict[Atom, set[int | None]] = collections.defaultdict(set)  # None is outside all.
-    readers.update({var: {None} for var in _variables(results)})
+    readers.update({var: {None} for var in jaxprs.variables(results)})
     for position, eqn in reversed(list(enumerate(equations))):
         own = None
         if following.intersection(eqn.outvars):
@@ -75,7 +69,7 @@ def _stretches(
             only = found.pop() if len(found) == 1 else None
             own = position if only is None else only
             stretches[own].add(position)
-        for var in _variables(eqn.invars):
+        for var in jaxprs.variables(eqn.invars):
             readers[var].add(own)
     return stretches
 
@@ -87,7 +81,7 @@ def _checkpoint(stretch: list[Equation], *, is_enforced: bool) -> Equation:
     otherwise broadcast a scanned layer's mask to their size, and keep that for the whole loop.
     """
     made = {var for eqn in stretch for var in eqn.outvars}
-    read = (var for eqn in stretch for var in _variables(eqn.invars))
+    read = (var for eqn in stretch for var in jaxprs.variables(eqn.invars))
     inputs = list(dict.fromkeys(var for var in read if var not in made))
 
     last = stretch[-1]
