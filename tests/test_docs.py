@@ -24,7 +24,12 @@ def examples(text):
     return re.findall(r"^```python\n(.*?)^```", text, re.M | re.S)
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if examples(p.read_text())], ids=by_name)
+def as_case(page):
+    is_long = page.stem in ("engine", "losses", "recipes")
+    return pytest.param(page, id=page.name, marks=[pytest.mark.slow] if is_long else [])
+
+
+@pytest.mark.parametrize("page", [as_case(p) for p in PAGES if examples(p.read_text())])
 def test_the_examples_of_a_page_run_in_order(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     if page.name == "keras.md":

@@ -36,6 +36,7 @@ def fit(folder, mesh=None, **options):
     )[0]
 
 
+@pytest.mark.slow
 def test_a_run_resumes_bit_for_bit_or_on_other_devices_and_keeps_its_best(tmp_path):
     fit(tmp_path, updates=2)
     options = {"eval_loader": DATA, "keep_best": "loss"}

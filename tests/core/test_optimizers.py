@@ -62,6 +62,7 @@ def test_weight_reaches_it_as_a_member_of_a_chain():
     assert_close(params, large_batch(optax.adam(0.05), mlp_params(), BATCHES))
 
 
+@pytest.mark.slow
 def test_a_line_search_works_with_a_value_fn_of_the_whole_window():
     optimizer, params = optax.lbfgs(), mlp_params()
     loss, grads = loss_and_grads(params, BATCHES[0])

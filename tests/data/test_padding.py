@@ -29,6 +29,7 @@ def run(**options):
     return traced, sum("Padding" in str(warning.message) for warning in caught)
 
 
+@pytest.mark.slow
 def test_many_shapes_draw_one_warning():
     shapes, warned = run()
     assert len(shapes) > 3 and warned == 1

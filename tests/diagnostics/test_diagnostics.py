@@ -29,6 +29,7 @@ def in_bfloat16(params, batch):
     return jnp.mean(predict(params, x).astype(jnp.float32) ** 2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("loss_fn", "options", "cause", "words"),
     [

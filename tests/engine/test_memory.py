@@ -80,6 +80,7 @@ def test_accumulating_decides_nothing_and_a_whole_step_one_thing():
     assert waits(compiled_text(jax.jit(engine.train_step), state, BATCH)) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("devices", [0, 2])
 def test_the_breakdown_is_per_device_and_needs_only_shapes(devices):
     mesh = make_mesh(devices) if devices else None

@@ -32,6 +32,7 @@ def whole_loss(params, pairs=PAIRS):
     return info_nce(*towers(params, *pairs), params["log_scale"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shared", [False, True])
 def test_two_towers_with_dropout_a_temperature_and_a_short_last_part(shared):
     def encode(params, x, key, *, rate):
