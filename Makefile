@@ -30,9 +30,9 @@ test: $(VENV)/.with-test
 test-all:
 	$(MAKE) test MARKS=
 
-# Runs all tests, with those that need PyTorch and Hugging Face's libraries.
+# As `test`, with the tests that need PyTorch and Hugging Face's libraries.
 test-loaders: $(VENV)/.with-test-loaders
-	JAXACCUM_TEST_LOADERS=1 $(MAKE) test-all
+	JAXACCUM_TEST_LOADERS=1 $(MAKE) test
 
 # Runs all tests on one NVIDIA GPU, but for those that need several devices.
 test-gpu: $(VENV)/.with-cuda
