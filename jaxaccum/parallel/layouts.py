@@ -215,6 +215,12 @@ class Stacked(NamedAxis):
         return rebuild([jnp.asarray(x)[None] for x in leaves])
 
 
+class _StackOfOne(Stacked):
+    """One replica exchanges nothing. XLA would fail on its all-reduce beside a second axis."""
+
+    total, maximum, gathered = Layout.total, Layout.maximum, Layout.gathered
+
+
 SINGLE = Layout()
 
 
@@ -228,4 +234,5 @@ def layout_of(devices: Mesh | None, mesh_axis: str, axis_name: AxisName | None =
         )
     if not isinstance(devices, Mesh):
         raise TypeError(f"mesh must be a jax.sharding.Mesh, got {arguments.describe(devices)}.")
-    return Stacked(arguments.one_of("mesh_axis", mesh_axis, tuple(devices.axis_names)), devices)
+    axis = arguments.one_of("mesh_axis", mesh_axis, tuple(devices.axis_names))
+    return (Stacked if devices.shape[axis] > 1 else _StackOfOne)(axis, devices)
