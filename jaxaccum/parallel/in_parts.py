@@ -30,7 +30,7 @@ class InParts(Layout):
 
         def reduce(x: jax.Array) -> jax.Array:
             if (along := self._dimension(x.shape)) is None:
-                return jax.lax.psum(x, axis)
+                return self.replicas.total(x)
             part = jax.lax.psum_scatter(x, axis, scatter_dimension=along, tiled=True)
             return jax.lax.dynamic_update_slice_in_dim(x, part, 0, along)
 
@@ -60,7 +60,7 @@ class InParts(Layout):
     def whole(self, tree: Tree) -> Tree:
         def gather(x: jax.Array) -> jax.Array:
             if (along := self._dimension(jnp.shape(x))) is None:
-                return x
+                return self._mapped(lambda x: x, PartitionSpec(), PartitionSpec())(x)
             joined = functools.partial(
                 jax.lax.all_gather, axis_name=self.replicas.axis, axis=along, tiled=True
             )
@@ -83,7 +83,11 @@ class InParts(Layout):
         return results
 
     def _dimension(self, shape: tuple[int, ...]) -> int | None:
+        """The one along which an array is exchanged in parts. With None, XLA divides the work."""
         (count,) = self.replicas.shape
+        # Under jit, one cannot see which dimension another axis splits, and XLA would gather that.
+        if count == 1 or count < self.replicas.devices.size:
+            return None
         return next((i for i, size in enumerate(shape) if size and not size % count), None)
 
     def _split(self, shape: tuple[int, ...]) -> PartitionSpec:

@@ -89,14 +89,21 @@ def test_fused_with_clipping_and_leaves_that_do_not_divide(kind, steps):
 
 
 @by_kind
-def test_a_second_axis_keeps_its_share(kind):
-    mesh, start = make_mesh(2, 2, kind=kind), {"w": np.ones((4, 4), np.float32)}
-    tx = GradientAccumulation(ADAM, 1, mesh=mesh, shard_optimizer=True)
-    params, grads = on(mesh, start, "model"), np.arange(-15, 17, dtype=np.float32).reshape(2, 4, 4)
+@pytest.mark.parametrize("replicas, is_split", [(2, True), (1, True), (1, False)])
+def test_a_second_axis_keeps_its_share_and_is_not_gathered(kind, replicas, is_split):
+    mesh, start = make_mesh(replicas, 2, kind=kind), {"w": np.ones((32, 32), np.float32)}
+    options = {"mesh": mesh, "shard_optimizer": is_split, "handlers": [optax.trace(0.5)]}
+    tx, params = GradientAccumulation(ADAM, 1, **options), on(mesh, start, "model")
+    grads = np.random.default_rng(0).normal(size=(replicas, 32, 32)).astype(np.float32)
+    args = params, tx.init(params), on(mesh, {"w": grads}, "data", "model")
     step = jax.jit(lambda *args: apply(tx, *args))
-    params, state = step(params, tx.init(params), on(mesh, {"w": grads}, "data", "model"))
-    assert parts((params, optax.tree.get(state, "mu"))) == [(2, 4), (2, 2)]
+    params, state = step(*args)
     assert_close(params, apply(ADAM, start, ADAM.init(start), {"w": grads.mean(0)})[0])
+    assert parts(params) == [(16, 32)]
+    assert parts((optax.tree.get(state, "mu"), state.handler_states)) == [(16, 32 // replicas)] * 2
+    # A device's half of the gradient is summed, and its half of the updates is gathered.
+    sent = sum(move.elements for move in collectives(step, *args))
+    assert round(sent / (16 * 32)) == (2 if replicas > 1 else 0)
 
 
 def test_a_window_exchanges_its_gradient_once_and_an_open_one_nothing():
