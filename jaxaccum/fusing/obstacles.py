@@ -39,6 +39,10 @@ _CAUSES = {
         "It is collected in a loop, and then passes through {name}{where}. Apply to the "
         "parameter whatever that line does inside the loop, and not ahead of it."
     ),
+    "resharded": (
+        "It is collected in a loop, and then resharded{where}. The tiled losses do that on a mesh "
+        "with Explicit axes, so give the mesh Auto ones."
+    ),
     "scan": (
         "It comes out of a scan{where} that cannot add it. Use a parameter for one sum only, and "
         "compute weight= outside any loop that also takes the gradient."
@@ -179,7 +183,8 @@ def _held_earlier(term: compat.Atom, maker: Equation, graph: _Graph) -> str | No
             source = graph.makers.get(var)
             if source and graph.is_backward(source) and _size(var) >= _size(term):
                 if kind := _holder_kind(var, source):
-                    return _worded("converted", eqn) if kind == "scan" else _worded(kind, source)
+                    change = "resharded" if eqn.primitive.name == "reshard" else "converted"
+                    return _worded(change, eqn) if kind == "scan" else _worded(kind, source)
                 open_ends.append(source)
     return None
 

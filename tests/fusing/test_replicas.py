@@ -153,3 +153,13 @@ def test_explicitly_sharded_parameters_are_not_gathered():
         assert_close(actual, expected, 1e-4)
         assert not holds_stack_gradient(fused, *actual, ROWS[0])
         assert max(x.elements for x in collectives(fused, *actual, ROWS[0])) < stack.size / 4
+
+
+@KINDS
+def test_the_tiled_loss_on_explicit_axes_names_a_remedy_that_works(kind, recwarn):
+    mesh, tx = make_mesh(2, kind=kind), GradientAccumulation(SGD, 2)
+    embedding, rows = put(np.ones((9000, 32), np.float32), mesh), put(ROWS[0], mesh, "data")
+    loss_fn = lambda w, x: (jaxaccum.linear_cross_entropy(x, w, np.arange(8)), 8)
+    jax.jit(fuse(step_of(tx, loss_fn))).trace(embedding, tx.init(embedding), rows)
+    remedies = ["give the mesh Auto" in str(x.message) for x in recwarn if "fuse" in str(x.message)]
+    assert remedies == ([True] if kind == AxisType.Explicit else [])
