@@ -60,6 +60,7 @@ class InParts(Layout):
     def whole(self, tree: Tree) -> Tree:
         def gather(x: jax.Array) -> jax.Array:
             if (along := self._dimension(jnp.shape(x))) is None:
+                # XLA may have divided this leaf's work. Its parts must not spread to the result.
                 return self._mapped(lambda x: x, PartitionSpec(), PartitionSpec())(x)
             joined = functools.partial(
                 jax.lax.all_gather, axis_name=self.replicas.axis, axis=along, tiled=True
