@@ -1,6 +1,7 @@
 """What users stored with earlier versions still opens. Never regenerate these fixtures."""
 
 import pickle
+import shutil
 
 import jax
 import jax.numpy as jnp
@@ -60,3 +61,35 @@ def test_pickles_of_the_other_public_classes(version):
     assert stored["ema"] == jaxaccum.EMA(0.5) and stored["stopping"].patience == 5
     assert list(stored["windows"]) == [(1, False), (2, False), (3, True)]
     assert jaxaccum.report(stored["train_state"]).micro_step == stored["report"].micro_step == 1
+
+
+@pytest.mark.parametrize("suffix", [".pickle", ".msgpack"])
+def test_the_state_of_in_bfloat16(suffix):
+    """It was saved after one update by gradient 2, and with gradient 4 in the open window."""
+    optimizer = jaxaccum.in_bfloat16(optax.sgd(1.0, 0.5))
+    tx = jaxaccum.GradientAccumulation(optimizer, 2, buffer_dtype=jnp.bfloat16)
+    zeros = jnp.zeros(2, jnp.bfloat16)
+    params, state = load(3, f"bfloat16_state{suffix}", (zeros, tx.init(zeros)))
+    assert jax.tree.structure(state) == jax.tree.structure(tx.init(zeros))
+    assert apply(tx, params, state, zeros)[0].tolist() == [-5, -5]
+
+
+@pytest.mark.parametrize("form", ["engine_state.pickle", "engine_state.msgpack", "run_with_hooks"])
+def test_the_engine_with_its_hooks(form, tmp_path):
+    """It was saved after the inputs 2, 2 and 4, and after one evaluation."""
+    hooks = load(3, "hooks.pickle")
+    assert hooks == [jaxaccum.EMA(0.5, evaluate=True), jaxaccum.EarlyStopping(patience=2)]
+    model = lambda w, x, state: (w * x, {"mean": (state["mean"] + x.mean()) / 2})
+    engine = jaxaccum.Engine(model, TX, jnp.vdot, hooks=hooks)
+    like = engine.init(0.0, model_state={"mean": 0.0})
+    if form == "run_with_hooks":
+        shutil.copytree(FIXTURES / "format_3" / form, tmp_path / form)
+        state = jaxaccum.restore_checkpoint(tmp_path / form, like)
+    else:
+        state = load(3, form, like._replace(key=jax.random.key_data(like.key)))
+        state = state._replace(key=jax.random.wrap_key_data(state.key))
+    assert engine.get_model(state)(jnp.ones(1)) == -1
+    assert state.hook_states[1] == {"best": -1, "waited": 0}
+    state, _ = engine.train_step(state, (jnp.zeros(1), jnp.ones(1)))
+    assert (state.params, state.model_state) == (-5, {"mean": 1.375})
+    assert engine.get_model(state)(jnp.ones(1)) == -3
