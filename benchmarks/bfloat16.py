@@ -16,12 +16,11 @@ UPDATES, STEPS, ROWS, HELD_OUT = 600, 2, 4, 128
 
 def held_out_loss(optimizer: Any, dtype: Any) -> float:
     """The model computes in float32 in every run, so that only the storage differs."""
-    in_float32, params = model.as_function(model.Transformer())
-    loss_fn = lambda params, batch: in_float32(optax.tree.cast(params, jnp.float32), batch)
+    loss_fn = lambda params, batch: model.loss_fn(optax.tree.cast(params, jnp.float32), batch)
     held_out, rows = np.split(text.paragraphs(64), [HELD_OUT])
     tx = jaxaccum.GradientAccumulation(optimizer, STEPS, buffer_dtype=dtype)
     step = jax.jit(jaxaccum.fuse(step_of(tx, jax.grad(loss_fn))), donate_argnums=(0, 1))
-    params = optax.tree.cast(params, dtype)
+    params = optax.tree.cast(model.new_params(), dtype)
     state = tx.init(params)
     for batch in np.random.default_rng(0).choice(rows, (UPDATES * STEPS, ROWS)):
         params, state = step(params, state, batch)

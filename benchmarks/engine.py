@@ -49,16 +49,16 @@ def mlp_engine() -> jaxaccum.Engine:
 
 
 def speed() -> Iterator[list[Any]]:
-    loss_fn, _, batches = workloads.demo()
+    loss_fn, params, batches = workloads.demo()
     engine = jaxaccum.Engine(
-        model.Transformer(),
+        model.logits,
         workloads.ours(),
         model.mean_token_loss,
         batch_fn=lambda batch: (batch[:, :-1], batch[:, 1:]),
         weight_fn=model.count_tokens,
     )
     yield compare(
-        "The demo's model", engine, engine.init(), loss_fn, model.count_tokens, batches * 8
+        "The demo's model", engine, engine.init(params), loss_fn, model.count_tokens, batches * 8
     )
     engine, batches = mlp_engine(), workloads.mlp_batches(16) * 4
     yield compare(

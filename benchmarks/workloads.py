@@ -42,9 +42,7 @@ def mlp_batches(rows: int, width: int = 1024, dtype: Any = jnp.float32) -> list[
 
 def demo() -> tuple[Any, Any, list[np.ndarray]]:
     """The demo's loss function, its parameters and one window of its micro-batches."""
-    return *model.as_function(model.Transformer()), np.split(
-        text.paragraphs(64)[: 4 * STEPS], STEPS
-    )
+    return model.loss_fn, model.new_params(), np.split(text.paragraphs(64)[: 4 * STEPS], STEPS)
 
 
 def ours(optimizer: Any = ADAMW, steps: int = STEPS, **options: Any) -> Any:

@@ -74,8 +74,8 @@ class Trainer:
 def compare(config: Config) -> tuple[float, list[Row]]:
     """The held-out loss before training, and a row for each way. The large batch is in float32."""
     held_out, rows = np.split(text.paragraphs(config.length), [HELD_OUT])
-    sizes = {"width": config.width, "layers": config.layers, "length": config.length}
-    loss_fn, params = model.as_function(model.Transformer(**sizes))
+    params = model.new_params(width=config.width, layers=config.layers, length=config.length)
+    loss_fn = model.loss_fn
     mixed = (
         loss_fn if config.precision == "float32" else jaxaccum.autocast(loss_fn, config.precision)
     )

@@ -1,46 +1,58 @@
-"""A small causal transformer and its loss."""
+"""A small causal transformer and its loss, in plain JAX so that it runs beside any Flax."""
 
-from collections.abc import Callable
+import itertools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
-from flax import nnx
 
 from jaxaccum.demo.text import PADDING, VOCABULARY
 
 HEADS = 4
+Params = dict[str, Any]
 
 
-class Block(nnx.Module):
-    def __init__(self, width: int, rngs: nnx.Rngs) -> None:
-        self.attention_norm = nnx.LayerNorm(width, rngs=rngs)
-        self.attention = nnx.MultiHeadAttention(
-            HEADS, width, use_bias=False, decode=False, keep_rngs=False, rngs=rngs
-        )
-        self.mlp_norm = nnx.LayerNorm(width, rngs=rngs)
-        self.up = nnx.Linear(width, 4 * width, rngs=rngs)
-        self.down = nnx.Linear(4 * width, width, rngs=rngs)
+def new_params(*, width: int = 128, layers: int = 2, length: int = 64) -> Params:
+    seeds = itertools.count()
 
-    def __call__(self, x: jax.Array) -> jax.Array:
-        x += self.attention(
-            self.attention_norm(x), mask=jnp.tri(x.shape[1], dtype=bool)[None, None]
-        )
-        return x + self.down(jax.nn.gelu(self.up(self.mlp_norm(x))))
+    def matrix(rows: int, columns: int, inputs: int = width) -> jax.Array:
+        return jax.random.normal(jax.random.key(next(seeds)), (rows, columns)) / inputs**0.5
+
+    def block() -> Params:
+        return {
+            "attention_gain": jnp.ones(width),
+            "qkv": matrix(width, 3 * width),
+            "out": matrix(width, width),
+            "mlp_gain": jnp.ones(width),
+            "up": matrix(width, 4 * width),
+            "down": matrix(4 * width, width, inputs=4 * width),
+        }
+
+    return {
+        "words": matrix(VOCABULARY, width),
+        "positions": matrix(length, width),
+        "blocks": [block() for _ in range(layers)],
+        "gain": jnp.ones(width),
+    }
 
 
-class Transformer(nnx.Module):
-    def __init__(self, *, width: int = 128, layers: int = 2, length: int = 64) -> None:
-        rngs = nnx.Rngs(0)
-        self.words = nnx.Embed(VOCABULARY, width, rngs=rngs)
-        self.positions = nnx.Embed(length, width, rngs=rngs)
-        self.blocks = nnx.Sequential(*(Block(width, rngs) for _ in range(layers)))
-        self.norm = nnx.LayerNorm(width, rngs=rngs)
+def logits(params: Params, tokens: jax.Array) -> jax.Array:
+    x = params["words"][tokens] + params["positions"][: tokens.shape[1]]
+    for block in params["blocks"]:
+        x += _attention(block, _normalised(x, block["attention_gain"]))
+        x += jax.nn.gelu(_normalised(x, block["mlp_gain"]) @ block["up"]) @ block["down"]
+    return _normalised(x, params["gain"]) @ params["words"].T
 
-    def __call__(self, tokens: jax.Array) -> jax.Array:
-        x = self.words(tokens) + self.positions(jnp.arange(tokens.shape[1]))
-        return self.words.attend(self.norm(self.blocks(x)))
+
+def _normalised(x: jax.Array, gain: jax.Array) -> jax.Array:
+    return jax.nn.standardize(x) * gain
+
+
+def _attention(block: Params, x: jax.Array) -> jax.Array:
+    heads = (x @ block["qkv"]).reshape(*x.shape[:2], 3 * HEADS, -1)
+    mixed = jax.nn.dot_product_attention(*jnp.split(heads, 3, axis=2), is_causal=True)
+    return mixed.reshape(x.shape) @ block["out"]
 
 
 def count_tokens(batch: Any) -> Any:
@@ -52,11 +64,5 @@ def mean_token_loss(logits: jax.Array, targets: jax.Array) -> jax.Array:
     return losses.mean(where=targets != PADDING)
 
 
-def as_function(model: Transformer) -> tuple[Callable[[Any, Any], jax.Array], Any]:
-    """The model as `loss_fn(params, batch)`, and its parameters."""
-    graphdef, params = nnx.split(model)
-
-    def loss_fn(params: Any, batch: Any) -> jax.Array:
-        return mean_token_loss(nnx.merge(graphdef, params)(batch[:, :-1]), batch[:, 1:])
-
-    return loss_fn, params
+def loss_fn(params: Params, batch: Any) -> jax.Array:
+    return mean_token_loss(logits(params, batch[:, :-1]), batch[:, 1:])
