@@ -11,6 +11,7 @@ import time
 from collections.abc import Iterator
 
 from jaxaccum.checkpoints.errors import CheckpointError
+from jaxaccum.checkpoints.names import plainly_named
 
 PathLike = str | os.PathLike[str]
 
@@ -64,7 +65,8 @@ def make_writable(folder: pathlib.Path) -> None:
     """Creates the folder, and raises unless a file can be made in it."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        tempfile.NamedTemporaryFile(dir=folder, prefix=".").close()
+        with plainly_named(folder) as plain:
+            tempfile.NamedTemporaryFile(dir=plain, prefix=".").close()
     except OSError as error:
         raise CheckpointError(f"Checkpoints cannot be written to {folder}: {error}") from error
 

@@ -18,6 +18,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxaccum.checkpoints import names
 from jaxaccum.checkpoints.errors import CheckpointError, DamagedCheckpointError
 
 VERSION = 3
@@ -96,16 +97,16 @@ def write(path: pathlib.Path, leaves: list[Leaf], run: Json) -> None:
         "run_crc32": _json_checksum(run),
         "leaves": entries,
     }
-    with _checkpointer() as (args, checkpointer):
+    with names.plainly_named(path.parent) as folder, _checkpointer() as (args, checkpointer):
         items = args.Composite(arrays=args.PyTreeSave(arrays), manifest=args.JsonSave(manifest))
-        checkpointer.save(path, items)
+        checkpointer.save(folder / path.name, items)
         checkpointer.wait_until_finished()
 
 
 def read_manifest(path: pathlib.Path) -> Json:
     with _reading(path, "is damaged, or is not a jaxaccum checkpoint"):
-        with _checkpointer() as (args, checkpointer):
-            items = checkpointer.restore(path, args.Composite(manifest=args.JsonRestore()))
+        with names.plainly_named(path) as plain, _checkpointer() as (args, checkpointer):
+            items = checkpointer.restore(plain, args.Composite(manifest=args.JsonRestore()))
         manifest = items["manifest"]
         if manifest["format"] != "jaxaccum":
             raise ValueError(f"its format is {manifest['format']!r}")
@@ -122,13 +123,9 @@ def read_manifest(path: pathlib.Path) -> Json:
 
 def read_leaves(path: pathlib.Path, manifest: Json) -> list[Leaf]:
     """The leaves, with every checksum verified. The larger ones of a large state are deferred."""
-    entries = manifest["leaves"]
-    with _reading(path, "is damaged"):
-        digests = [Digest(tuple(x["shape"]), x["dtype"], x["crc32"]) for x in entries]
-        stored = [i for i, x in enumerate(entries) if "same_as" not in x and not x.get("left_out")]
-    groups = [stored]
-    if sum(digests[index].nbytes for index in stored) > MOST_BYTES_HELD:
-        groups = _in_groups({index: digests[index] for index in stored})
+    entries, (digests, stored) = manifest["leaves"], _digests(path, manifest)
+    is_large = sum(x.nbytes for x in stored.values()) > MOST_BYTES_HELD
+    groups = _in_groups(stored) if is_large else [list(stored)]
     arrays: dict[int, np.ndarray | Deferred] = dict(_read_arrays(path, entries, groups[0]))
     for group in groups[1:]:
         _read_arrays(path, entries, group)  # Damage must show before the old state is given up.
@@ -142,6 +139,23 @@ def read_leaves(path: pathlib.Path, manifest: Json) -> list[Leaf]:
     ]
 
 
+def verify(path: pathlib.Path) -> Json:
+    """The manifest, once all of the checkpoint has been read, a few arrays at a time."""
+    manifest = read_manifest(path)
+    for group in _in_groups(_digests(path, manifest)[1]):
+        _read_arrays(path, manifest["leaves"], group)
+    return manifest
+
+
+def _digests(path: pathlib.Path, manifest: Json) -> tuple[list[Digest], dict[int, Digest]]:
+    """Those of all leaves, and by their index those that have an array of their own."""
+    with _reading(path, "is damaged"):
+        entries = manifest["leaves"]
+        digests = [Digest(tuple(x["shape"]), x["dtype"], x["crc32"]) for x in entries]
+        own = (i for i, x in enumerate(entries) if "same_as" not in x and not x.get("left_out"))
+        return digests, {index: digests[index] for index in own}
+
+
 def _read_array(path: pathlib.Path, entries: list[Json], index: int) -> np.ndarray:
     return _read_arrays(path, entries, [index])[index]
 
@@ -150,8 +164,12 @@ def _read_arrays(
     path: pathlib.Path, entries: list[Json], indices: list[int]
 ) -> dict[int, np.ndarray]:
     wanted = {str(index) for index in indices}
-    with _reading(path, "is damaged"), _checkpointer(wanted) as (args, checkpointer):
-        stored = checkpointer.restore(path, args.Composite(arrays=args.PyTreeRestore()))["arrays"]
+    with (
+        _reading(path, "is damaged"),
+        names.with_its_arrays(path) as plain,
+        _checkpointer(wanted) as (args, checkpointer),
+    ):
+        stored = checkpointer.restore(plain, args.Composite(arrays=args.PyTreeRestore()))["arrays"]
         arrays = {}
         for index in indices:
             entry = entries[index]

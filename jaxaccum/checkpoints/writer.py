@@ -1,7 +1,6 @@
 """Adds checkpoints to a folder in the background, one at a time."""
 
 import concurrent.futures
-import functools
 import logging
 import pathlib
 import weakref
@@ -55,8 +54,11 @@ class Writer:
             return
         must_wait = any(isinstance(leaf.array, Deferred) for leaf in leaves)
         pool = concurrent.futures.ThreadPoolExecutor(1, "jaxaccum-checkpoint")
-        self.running = pool.submit(_save, path, leaves, run, keep, spared, self.damaged)
-        pool.shutdown(wait=must_wait)
+        writing = pool.submit(_write, path, leaves, run)
+        self.running = pool.submit(_finish, writing, path, keep, spared, self.damaged)
+        pool.shutdown(wait=False)
+        if must_wait:
+            concurrent.futures.wait([writing])
 
     def raise_if_failed(self) -> None:
         """Returns at once if a save is still under way."""
@@ -88,22 +90,28 @@ def _agree(is_fine: bool) -> bool:
     return bool(np.all(multihost_utils.process_allgather(np.array(is_fine))))
 
 
-def _save(
+def _write(path: pathlib.Path, leaves: list[Leaf], run: Json) -> None:
+    format.write(path, leaves, run)
+    leaves.clear()
+
+
+def _finish(
+    writing: concurrent.futures.Future[None],
     path: pathlib.Path,
-    leaves: list[Leaf],
-    run: Json,
     keep: int | None,
     spared: str | None,
     damaged: set[pathlib.Path],
 ) -> None:
-    format.write(path, leaves, run)
-    leaves.clear()
+    """Opens the new checkpoint again, and only then deletes older ones."""
+    writing.result()
+    has_run = format.verify(path)["run"] is not None
     logger.info("Saved %s.", path)
     if keep is not None:
         # `fit` and `save_checkpoint` each delete only their own kind.
-        is_own = functools.partial(_is_of_kind, has_run=run is not None)
-        own = [x for x in folder.numbered(path.parent) if x not in damaged and is_own(x)]
-        folder.thin_out(own, keep, spared)
+        older = (x for x in folder.numbered(path.parent) if x not in {*damaged, path})
+        folder.thin_out(
+            [*(x for x in older if _is_of_kind(x, has_run=has_run)), path], keep, spared
+        )
 
 
 def _is_of_kind(path: pathlib.Path, *, has_run: bool) -> bool:
