@@ -1,12 +1,13 @@
 """`windows`, which cuts a loader into windows for a loop of the user's own."""
 
+import array
 import collections
 import copy
+import functools
 from collections.abc import Iterable, Iterator
 from typing import Any, Generic
 
 import jax
-import numpy as np
 import optax
 
 from jaxaccum.base import arguments
@@ -83,19 +84,29 @@ def refuse_short_epoch(loader: Iterable[object], length: int, steps: object) -> 
     _check_fills_a_window(length, steps)
 
 
-def snapshot(batch: Any) -> Any:
+def snapshot(batch: Any, *, enters_objects: bool = True) -> Any:
     """A copy of a batch that is held while the loader goes on, and may refill the same arrays."""
-    if isinstance(batch, np.ndarray):
-        return batch.copy()
+    of_part = functools.partial(snapshot, enters_objects=enters_objects)
+    if isinstance(batch, jax.Array | type):
+        return batch
     if arguments.is_from(batch, "torch", "Tensor"):
         return batch.clone()
     if isinstance(batch, dict | collections.UserDict):
         copied = copy.copy(batch)
-        copied.update({key: snapshot(x) for key, x in batch.items()})
+        copied.update({key: of_part(x) for key, x in batch.items()})
         return copied
-    if jax.tree_util.all_leaves([batch]):
+    if not jax.tree_util.all_leaves([batch]):
+        return jax.tree.map(of_part, batch, is_leaf=lambda child: child is not batch)
+    if hasattr(batch, "__array__") or isinstance(batch, bytearray | array.array):
+        return batch.copy() if hasattr(batch, "copy") else copy.copy(batch)  # pandas, too.
+    # An object's own arrays are copied. Another object that it refers to may be the whole dataset.
+    fields = getattr(batch, "__dict__", {}) if enters_objects else {}
+    copies = {name: snapshot(x, enters_objects=False) for name, x in fields.items()}
+    if all(copies[name] is x for name, x in fields.items()):
         return batch
-    return jax.tree.map(snapshot, batch, is_leaf=lambda child: child is not batch)
+    copied = copy.copy(batch)
+    vars(copied).update(copies)
+    return copied
 
 
 def length_of(loader: Any) -> int | None:

@@ -1,10 +1,14 @@
+import array
 import collections
+import dataclasses
+import threading
 import weakref
 
 import grain
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pandas as pd
 import pytest
 from helpers import apply, optional
 
@@ -120,6 +124,34 @@ def test_a_loader_may_refill_its_arrays(kind, remainder):
     assert engine.evaluate(state, refilling(REFILLED[kind]))["loss"] == 277.75
     _, history = engine.fit(state, refilling(REFILLED[kind]), remainder=remainder, progress=False)
     assert history["loss"] == [277.75]
+
+
+@dataclasses.dataclass(frozen=True)
+class Record:
+    x: np.ndarray
+    source: object
+
+
+HOLDERS = {
+    "column": (lambda: pd.Series([0.0]), lambda batch: batch.iloc),
+    "frame": (lambda: pd.DataFrame({"x": [0.0]}), lambda batch: batch.iloc),
+    "column in a pair": (lambda: (pd.Series([0.0]), "text"), lambda batch: batch[0].iloc),
+    "list": (lambda: [0.0], lambda batch: batch),
+    "array": (lambda: array.array("d", [0.0]), lambda batch: batch),
+    "object": (lambda: Record(np.zeros(1), threading.Lock()), lambda batch: batch.x),
+}
+
+
+@pytest.mark.parametrize("kind", HOLDERS)
+def test_a_loader_may_refill_whatever_holds_its_numbers(kind):
+    make, numbers = HOLDERS[kind]
+
+    def loader(batch):
+        for value in 0.0, 1.0, 2.0:
+            numbers(batch)[0] = value
+            yield batch
+
+    assert [np.sum(numbers(batch)[0]) for batch, _ in windows(loader(make()), 2)] == [0, 1, 2]
 
 
 def mean_engine(steps, **options):
