@@ -12,13 +12,12 @@ import optax
 from jax.typing import DTypeLike
 from numpy.typing import ArrayLike
 
-from jaxaccum.base import arguments, paths
+from jaxaccum.base import arguments
 from jaxaccum.base.trees import PyTree
-from jaxaccum.checkpoints.states import on_host
 from jaxaccum.data.batch import Batch, as_arrays
 from jaxaccum.data.padding import Padding
 from jaxaccum.data.windows import nonempty
-from jaxaccum.engine import models
+from jaxaccum.engine import adapter, models
 from jaxaccum.engine.figures import Figures, Finish, Logs, as_numbers, finished, host_sum
 from jaxaccum.engine.first_state import first_state, own_copy
 from jaxaccum.engine.frozen import Frozen
@@ -152,10 +151,12 @@ class StepwiseEngine:
     ) -> dict[str, np.ndarray]:
         """The parameters that are not frozen, by their paths, as `safetensors` saves them.
 
+        The model's statistics come with them, under paths that begin with `model_state`.
         `params` is as for `get_model`. `init(trained_params=...)` takes the result back.
         """
-        trained = self._setup.freezing.trained(self._to_use(state, params))
-        return {name: on_host(leaf) for name, leaf in paths.with_names(trained)}
+        return adapter.exported(
+            self._setup, Variables(self._to_use(state, params), state.model_state)
+        )
 
     def memory(self, state: EngineState, batch: object, *, eval_batch: object = None) -> Memory:
         """Compiles what `fit` would run, and tells what it needs on each device.

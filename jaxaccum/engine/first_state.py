@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import optax
 from jax.sharding import NamedSharding, PartitionSpec
 from numpy.typing import ArrayLike
 
@@ -13,8 +14,8 @@ from jaxaccum.base import arguments, paths, trees
 from jaxaccum.base.trees import PyTree, Tree
 from jaxaccum.core import split_state
 from jaxaccum.data.batch import Batch
-from jaxaccum.engine import sharing
-from jaxaccum.engine.frozen import untrained_part, with_named, with_trained
+from jaxaccum.engine import adapter, sharing
+from jaxaccum.engine.frozen import untrained_part, with_trained
 from jaxaccum.engine.hooks import Hook
 from jaxaccum.engine.models.function import Call, Variables
 from jaxaccum.engine.optimizer import refuse_accumulation_in
@@ -34,8 +35,7 @@ def first_state(
     init_key, key = jax.random.split(key)
     variables = _completed(setup, given, example, init_key)
     if trained_params is not None:
-        loaded = with_named(setup.freezing.trained(variables.params), trained_params)
-        variables = variables._replace(params=with_trained(loaded, variables.params))
+        variables = adapter.loaded(setup, variables, trained_params)
     if any(isinstance(x, jax.ShapeDtypeStruct) for x in jax.tree.leaves(variables)):
         return _abstract_state(setup, variables, key)
     return _real_state(setup, variables, key)
@@ -49,16 +49,16 @@ def _real_state(setup: Setup, variables: Variables, key: jax.Array) -> EngineSta
         raise ValueError("There is nothing to train: no floating-point parameter is unfrozen.")
     opt_state = setup.tx.init(trained)
     refuse_accumulation_in(opt_state.inner_state)
-
-    def first_state_of(hook: Hook[Any]) -> PyTree:
-        if sharing.shares_with(hook):
-            return with_trained(_copied(hook.init(sharing.unshared(setup, params))), params)
-        return _copied(hook.init(params))
-
-    hook_states = tuple(map(first_state_of, setup.hooks))
+    hook_states = tuple(first_hook_state(setup, hook, params) for hook in setup.hooks)
     state = EngineState(params, model_state, opt_state, key, hook_states)
     state = mesh.replicate_loose(state, mesh.mesh_of(params))
     return sharing.joined(setup, *sharing.parted(setup, state))
+
+
+def first_hook_state(setup: Setup, hook: Hook[Any], params: optax.Params) -> PyTree:
+    if sharing.shares_with(hook):
+        return with_trained(_copied(hook.init(sharing.unshared(setup, params))), params)
+    return _copied(hook.init(params))
 
 
 def _abstract_state(setup: Setup, variables: Variables, key: jax.Array) -> EngineState:

@@ -5,18 +5,14 @@ import dataclasses
 import inspect
 import sys
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 import optax
-from numpy.typing import ArrayLike
 
 from jaxaccum.base import arguments, paths, trees
 from jaxaccum.base.trees import PyTree
-from jaxaccum.parallel import mesh
 
 # A function of a path, an NNX filter, booleans shaped like (a prefix of) the parameters, or None.
 Frozen = Callable[[str], bool] | object
@@ -126,29 +122,6 @@ def untrained_part(params: optax.Params, trained: optax.Params) -> optax.Params:
 
 def with_trained(trained: optax.Params, params: optax.Params) -> optax.Params:
     return trees.map_with_none(lambda new, old: old if new is None else new, trained, params)
-
-
-def with_named(trained: optax.Params, values: Mapping[str, ArrayLike]) -> optax.Params:
-    """`trained`, with the value that `values` has for the path of each leaf."""
-    named = [
-        (paths.former_name(name) if paths.former_name(name) in values else name, leaf)
-        for name, leaf in paths.with_names(trained)
-    ]
-    names = {name for name, _ in named}
-    problems = [f"{name} is missing" for name in sorted(names - values.keys())[:3]]
-    problems += [f"{name} is not trained" for name in sorted(values.keys() - names)[:3]]
-    if problems:
-        raise ValueError(f"trained_params does not fit the model: {'; '.join(problems)}.")
-
-    def load(name: str, old: jax.Array) -> jax.Array:
-        if np.shape(values[name]) != np.shape(old):
-            raise ValueError(
-                f"trained_params has shape {np.shape(values[name])} for {name}, but the model has "
-                f"{np.shape(old)}."
-            )
-        return mesh.placed_like(np.asarray(values[name], jnp.result_type(old)), old)
-
-    return trees.with_leaves(trained, [load(*pair) for pair in named])
 
 
 def _with_parents(path: str) -> list[str]:

@@ -7,6 +7,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import jax
 import optax
 
+from jaxaccum.base import trees
 from jaxaccum.base.trees import PyTree
 from jaxaccum.engine.models.modes import Modes
 from jaxaccum.gradients.microbatched import Applied
@@ -55,6 +56,10 @@ class FunctionModel(Generic[Module]):
         """The model for inference, in its library's own form."""
         key = jax.random.key(0)
         return lambda *args, **kwargs: self.apply(variables, Call(args, kwargs), key, False).outputs
+
+    def statistics(self, state: PyTree) -> PyTree:
+        """The model's state, with `None` for what a trained model need not be given back."""
+        return jax.tree.map(lambda x: None if trees.is_key(x) else x, state)
 
     def with_streams_for(self, state: PyTree, index: int) -> PyTree:
         """The model's state, with its own random streams set for that batch of an evaluation."""

@@ -4,9 +4,10 @@ import inspect
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 
-from jaxaccum.base import paths, randomness
+from jaxaccum.base import paths, randomness, trees
 from jaxaccum.base.trees import PyTree
 from jaxaccum.core.buffer import clear_buffer
 from jaxaccum.engine.frozen import Layer
@@ -53,6 +54,20 @@ class Model(FunctionModel[Any]):
             for _, layer in _with_views(model):
                 _set_view(layer, training=False)
         return model
+
+    def statistics(self, state: PyTree) -> PyTree:
+        """A constant, such as a quantized weight, is still as the module has it."""
+        own = dict(nnx.to_flat_state(nnx.state(self.model)))
+
+        def has_moved(path: Any, variable: object) -> bool:
+            if isinstance(variable, nnx.RngState) or any(
+                map(trees.is_key, jax.tree.leaves(variable))
+            ):
+                return False
+            pairs = zip(jax.tree.leaves(variable), jax.tree.leaves(own.get(path)))
+            return not all(trees.is_array(old) and jnp.array_equal(new, old) for new, old in pairs)
+
+        return nnx.from_flat_state({p: x for p, x in nnx.to_flat_state(state) if has_moved(p, x)})
 
     def with_streams_for(self, state: PyTree, index: int) -> PyTree:
         def restarted(variable: Any) -> Any:
