@@ -65,7 +65,7 @@ def judge(settings: Settings, state: AccumulationState, dtypes: PyTree) -> tuple
     if state.loss_scale is not None and settings.clip_norm is None:
         is_finite &= _fits_float16(mean, dtypes)
     # A norm is never negative, but testing it makes XLA measure the buffer before overwriting it.
-    acceptable = ~(norm < 0) if settings.nonfinite == "propagate" else is_finite
+    acceptable = ~(norm < 0) if settings.propagates else is_finite
     value = mean_or(Mean(sums.value_sum, sums.value_weight), jnp.nan)
     return buffer, Verdict(sums, to_mean, value, norm.astype(dtype), has_weight & acceptable)
 

@@ -27,7 +27,7 @@ class Settings:
     steps: int | StepsSchedule
     optimizer: optax.GradientTransformationExtraArgs
     clip_norm: float | None
-    nonfinite: str
+    nonfinite: str | None  # With None, the transform propagates and the Engine skips.
     loss_scale: DynamicLossScale | float | None
     handlers: tuple[optax.GradientTransformationExtraArgs, ...]
     buffer_dtype: np.dtype | None
@@ -39,6 +39,10 @@ class Settings:
     @property
     def keeps_buffer(self) -> bool:
         return self.steps != 1
+
+    @property
+    def propagates(self) -> bool:
+        return self.nonfinite in (None, "propagate")
 
     @property
     def layout(self) -> Layout:
@@ -102,9 +106,9 @@ def checked_loss_scale(loss_scale: object) -> DynamicLossScale | float | None:
     return checked_scale("loss_scale", loss_scale, " Or pass DynamicLossScale() or None.")
 
 
-def checked_nonfinite(nonfinite: object, loss_scale: object) -> str:
+def checked_nonfinite(nonfinite: object, loss_scale: object) -> str | None:
     if nonfinite is None:
-        return "propagate" if loss_scale is None else "skip_window"
+        return None if loss_scale is None else "skip_window"
     nonfinite = arguments.one_of(
         "nonfinite", nonfinite, ("propagate", "skip_window", "skip_microbatch")
     )

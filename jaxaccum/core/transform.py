@@ -50,7 +50,8 @@ def GradientAccumulation(
             far, which is read when a window opens.
         clip_norm: Clips the global norm of the mean gradient, after the handlers.
         nonfinite: What NaN or infinity in a gradient does: `"propagate"` (the default),
-            `"skip_window"` (the default with a loss scale) or `"skip_microbatch"`.
+            `"skip_window"` (the default with a loss scale, and in the Engine) or
+            `"skip_microbatch"`.
         loss_scale: A `DynamicLossScale`, or a number for a fixed scale. See `scale_loss`.
         handlers: Functions `grads -> grads` or optax transformations. They run in order on the
             unscaled mean gradient of each window that is applied.

@@ -1,6 +1,7 @@
 """The Engine's optimizer: the accumulation whose settings it reads."""
 
 import contextlib
+import dataclasses
 
 import jax
 import jax.numpy as jnp
@@ -25,7 +26,8 @@ def as_accumulation(optimizer: optax.GradientTransformation) -> Update:
         inner_state = jax.eval_shape(tx.optimizer.init, jnp.zeros((2, 2)))
     refuse_unsupported(inner_state)
     refuse_accumulation_in(inner_state)
-    return tx
+    # It counts what it skips, and `fit` stops if that is everything. So one bad batch costs no run.
+    return dataclasses.replace(tx, nonfinite=tx.nonfinite or "skip_window")
 
 
 def refuse_accumulation_in(inner_state: PyTree) -> None:
