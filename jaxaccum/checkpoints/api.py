@@ -62,7 +62,10 @@ def restore_checkpoint(directory: PathLike, like: Tree) -> Tree:
         [1.0, 1.0]
     """
     path = _checkpoint_at(folder.local_path(directory))
-    return states.placed(states.read_on_host(path, format.read_manifest(path), like), like)
+    # No name holds the arrays on the host, so each is let go once it is on its device.
+    return states.placed(
+        states.fitted(path, format.read_leaves(path, format.read_manifest(path)), like), like
+    )
 
 
 def _checkpoint_at(path: pathlib.Path) -> pathlib.Path:

@@ -12,7 +12,7 @@ import math
 import pathlib
 import zlib
 from collections.abc import Callable, Container, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -21,8 +21,9 @@ import numpy as np
 from jaxaccum.checkpoints import names
 from jaxaccum.checkpoints.errors import CheckpointError, DamagedCheckpointError
 
-VERSION = 3
+VERSION = 4
 Json = Any
+Key = TypeVar("Key", int, str)  # Of an array: the index of its leaf, or "history".
 # A state up to this size is held whole on the host. Colab's has 12 GB, and a T4 holds 15.
 MOST_BYTES_HELD = 2 * 2**30
 _BYTES_AT_ONCE = 2**28  # Of a larger state, unless one array is larger still.
@@ -90,6 +91,10 @@ def write(path: pathlib.Path, leaves: list[Leaf], run: Json) -> None:
             if all(array.digest.shape):  # Orbax refuses an empty array, which the manifest covers.
                 arrays[str(index)] = array
         entries.append({**entry, "path": name, "host": was_on_host})
+    if run is not None:  # The history grows with the run, so it stays out of the JSON.
+        history = np.frombuffer(run["history"], np.uint8)
+        arrays["history"] = Deferred(digest(history), history.view)
+        run = {**run, "history": {**digest(history)._asdict(), "path": "the history"}}
     manifest = {
         "format": "jaxaccum",
         "version": VERSION,
@@ -121,6 +126,13 @@ def read_manifest(path: pathlib.Path) -> Json:
     return manifest
 
 
+def read_run(path: pathlib.Path, manifest: Json) -> Json:
+    """The `run` that `write` was given. Up to version 3, its history is a dict and not bytes."""
+    if (run := manifest["run"]) is None or manifest["version"] < 4:
+        return run
+    return {**run, "history": _read_array(path, run, "history").tobytes()}
+
+
 def read_leaves(path: pathlib.Path, manifest: Json) -> list[Leaf]:
     """The leaves, with every checksum verified. The larger ones of a large state are deferred."""
     entries, (digests, stored) = manifest["leaves"], _digests(path, manifest)
@@ -144,6 +156,7 @@ def verify(path: pathlib.Path) -> Json:
     manifest = read_manifest(path)
     for group in _in_groups(_digests(path, manifest)[1]):
         _read_arrays(path, manifest["leaves"], group)
+    read_run(path, manifest)
     return manifest
 
 
@@ -156,13 +169,11 @@ def _digests(path: pathlib.Path, manifest: Json) -> tuple[list[Digest], dict[int
         return digests, {index: digests[index] for index in own}
 
 
-def _read_array(path: pathlib.Path, entries: list[Json], index: int) -> np.ndarray:
+def _read_array(path: pathlib.Path, entries: Json, index: Key) -> np.ndarray:
     return _read_arrays(path, entries, [index])[index]
 
 
-def _read_arrays(
-    path: pathlib.Path, entries: list[Json], indices: list[int]
-) -> dict[int, np.ndarray]:
+def _read_arrays(path: pathlib.Path, entries: Json, indices: list[Key]) -> dict[Key, np.ndarray]:
     wanted = {str(index) for index in indices}
     with (
         _reading(path, "is damaged"),

@@ -14,7 +14,7 @@ from jaxaccum.base import arguments, paths, trees
 from jaxaccum.base.trees import PyTree, Tree
 from jaxaccum.checkpoints import format
 from jaxaccum.checkpoints.errors import CheckpointError
-from jaxaccum.checkpoints.format import Deferred, Digest, Json, Leaf
+from jaxaccum.checkpoints.format import Deferred, Digest, Leaf
 from jaxaccum.core.folding import folded_like
 from jaxaccum.parallel import mesh
 
@@ -53,20 +53,19 @@ def leaves_of(state: PyTree, left_out: Mapping[int, Digest]) -> list[Leaf]:
     return leaves
 
 
-def read_on_host(path: pathlib.Path, manifest: Json, like: PyTree, shared: PyTree = None) -> PyTree:
-    """The saved state, checked against `like` and with its structure. Some arrays may be deferred.
+def fitted(path: pathlib.Path, saved: list[Leaf], like: PyTree, shared: PyTree = None) -> PyTree:
+    """The leaves from `path` as a state on the host, checked against `like` and with its structure.
 
     It has `like`'s own arrays for those that were left out, and for those among `shared` that are
     the same as the saved ones.
     """
-    saved = format.read_leaves(path, manifest)
     try:
         arrays = _matched(saved, paths.with_names(like), set(map(id, jax.tree.leaves(shared))))
         return folded_like(jax.tree.unflatten(jax.tree.structure(like), arrays), like)
     except ValueError as error:
         raise CheckpointError(
-            f"{path} does not fit this state: {error} It was left as it is. Use the model, the "
-            "optimizer and the hooks that it was saved with, or another folder."
+            f"{path} does not fit this state: {error} It was left as it is. Use the model and "
+            "the optimizer that it was saved with, or another folder."
         ) from None
 
 
@@ -100,12 +99,13 @@ def _is_on_cpu(x: jax.Array) -> bool:
 
 
 def on_host(x: object) -> np.ndarray:
+    """A copy in row-major order, which safetensors takes for granted."""
     if not isinstance(x, jax.Array):
-        return np.array(x)
+        return np.array(x, order="C")
     if not x.is_fully_addressable:
-        return np.array(multihost_utils.process_allgather(x, tiled=True))
+        return np.array(multihost_utils.process_allgather(x, tiled=True), order="C")
     # On a CPU, np.asarray is a view of memory that the next step overwrites. Elsewhere it copies.
-    return np.array(x) if _is_on_cpu(x) else np.asarray(x)
+    return np.array(x, order="C") if _is_on_cpu(x) else np.asarray(x, order="C")
 
 
 def _is_wide(dtype: np.dtype) -> bool:

@@ -37,6 +37,10 @@ class Epochs:
         return callable(self.loader) and not hasattr(self.loader, "__iter__")
 
     @property
+    def is_iterator(self) -> bool:
+        return isinstance(self.loader, Iterator)
+
+    @property
     def is_quick_to_count(self) -> bool:
         return (
             not self.per_epoch and not callable(self.steps) and bool(windows.length_of(self.loader))
@@ -60,7 +64,7 @@ class Epochs:
         loader = self.loader_of(epoch)
         if (length := windows.length_of(loader)) is not None:
             return length
-        if isinstance(loader, Iterator) and not self.per_epoch:
+        if self.is_iterator:
             raise TypeError(
                 "Counting the batches of an iterator would use it up. Pass a loader that can start "
                 "again, or a function from the epoch's number to a new iterator."

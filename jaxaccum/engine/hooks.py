@@ -82,6 +82,15 @@ class Hook(Generic[HookState]):
         return False
 
 
+def check_states(hooks: Sequence[Hook[Any]], states: HookStates) -> None:
+    if len(states) != len(hooks):
+        raise ValueError(
+            f"The Engine has {len(hooks)} hooks, but the state was made with {len(states)}. To "
+            "resume a run from its folder, pass fit a new state from engine.init. To keep this "
+            "one, use state._replace(hook_states=engine.init(state.params).hook_states)."
+        )
+
+
 def through(
     hooks: Sequence[Hook[Any]], method: str, states: HookStates, value: Value, *args: object
 ) -> Value:

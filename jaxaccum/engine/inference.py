@@ -29,7 +29,8 @@ def for_inference(state: EngineState) -> EngineState:
 def inference_params(hooks: Sequence[Hook[Any]], state: EngineState) -> optax.Params:
     params = state.params
     for index in evaluated_averages(hooks):
-        return trees.cast_like(state.hook_states[index], params)
+        if state.hook_states[index] is not None:  # A best checkpoint may be older than the hook.
+            return trees.cast_like(state.hook_states[index], params)
     for found in trees.nodes_of_type(state.opt_state.inner_state, optax.contrib.ScheduleFreeState):
         params = _averaged(found, params)
     return params

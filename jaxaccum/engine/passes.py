@@ -148,6 +148,7 @@ def _check_state(setup: Setup, state: EngineState) -> None:
     """Raises unless the state was made with settings and a `frozen` like these."""
     tx, window, trained = setup.tx, state.opt_state, setup.freezing.trained(state.params)
     update.check_state(tx, window, state.params)
+    hooks.check_states(setup.hooks, state.hook_states)
     if tx.keeps_buffer:
         changed = paths.names_in(trained) ^ paths.names_in(window.buffer)
     else:  # An optimizer can do without a gradient, but not without a moment.

@@ -7,7 +7,6 @@ from typing import Any
 from jaxaccum.base import arguments
 from jaxaccum.checkpoints.states import fetched, placed
 from jaxaccum.data.epochs import Epochs, Loader
-from jaxaccum.engine import sharing
 from jaxaccum.engine.engine import StepwiseEngine
 from jaxaccum.engine.inference import for_inference, inference_params
 from jaxaccum.engine.models.function import Variables
@@ -80,7 +79,7 @@ class Engine(StepwiseEngine):
             CheckpointNotFoundError: If the folder has no such checkpoint.
         """
         check_state(state, allow_donated=True)
-        best = read_best(checkpoint_dir, state, sharing.parted(self._setup, state).base)
+        best = read_best(checkpoint_dir, self._setup, state)
         best = fetched(for_inference(best))
         variables = Variables(inference_params(self._setup.hooks, best), best.model_state)
         return self._setup.model.export(
@@ -155,7 +154,6 @@ class Engine(StepwiseEngine):
                 fails.
         """
         arguments.function("callback", callback, optional=True)
-        epochs = 1 if epochs is None and updates is None else epochs
         run = Run(
             self._programs,
             self._loading,

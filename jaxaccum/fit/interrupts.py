@@ -26,6 +26,10 @@ class Interrupts:
         """A second Ctrl-C strikes at once, perhaps in the middle of a step."""
         return self.received.count(signal.SIGINT) > 1
 
+    @property
+    def is_terminated(self) -> bool:
+        return signal.SIGTERM in self.received
+
     def check(self) -> None:
         if self.received:
             raise KeyboardInterrupt
@@ -54,13 +58,13 @@ def deferred(*, termination: bool) -> Iterator[Interrupts]:
     try:
         yield interrupts
     except Exception:
-        if signal.SIGTERM in interrupts.received:  # Nobody will see the exception itself.
+        if interrupts.is_terminated:  # Nobody will see the exception itself.
             logging.getLogger("jaxaccum").exception("The run failed while it was being ended.")
         raise
     finally:
         for number in taken:
             signal.signal(number, _DEFAULTS[number])
-        if signal.SIGTERM in interrupts.received:
+        if interrupts.is_terminated:
             _deliver(signal.SIGTERM)
 
 

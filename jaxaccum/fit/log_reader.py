@@ -9,7 +9,6 @@ import contextlib
 import dataclasses
 import logging
 import math
-import warnings
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -59,9 +58,11 @@ class LogReader:
     finish: Finish | None
     limits: Limits
     periods: list[int]  # The run evaluates or saves whenever its updates are a multiple of one.
+    expects_overflows: bool
     skips_in_a_row: int
     empty_in_a_row: int = 0
     has_warned: bool = False
+    is_stuck: bool = False
     unread: collections.deque[_Unread] = dataclasses.field(default_factory=collections.deque)
 
     def note(self, learned: Learned) -> None:
@@ -135,21 +136,34 @@ class LogReader:
             )
         if record["skipped"]:
             self._note_skip(record)
-        elif logs["updated"] and math.isnan(record["grad_norm"]) and not self.has_warned:
-            self.has_warned = True
-            warnings.warn(
-                f"The gradient of update {record['update']} was NaN, and so are the parameters. "
-                "To leave such windows out, give GradientAccumulation nonfinite='skip_window'.",
-                stacklevel=2,
-            )
 
     def _note_skip(self, record: Record) -> None:
-        scale, limit = record["loss_scale"], self.limits.max_consecutive_skips
-        logger.info("Skipped a non-finite window. The loss scale is now %g.", scale)
+        # A dynamic loss scale overflows on purpose. Without one, the user should hear of it once.
+        is_news = not (self.expects_overflows or self.has_warned)
+        self.has_warned = True
+        logger.log(
+            logging.WARNING if is_news else logging.INFO,
+            "Skipped a non-finite window after update %d. The loss scale is now %g.",
+            record["update"],
+            record["loss_scale"],
+        )
+        limit = self.limits.max_consecutive_skips
         if limit is not None and self.skips_in_a_row >= limit:
-            raise FloatingPointError(
-                f"{self.skips_in_a_row} windows in a row had non-finite gradients "
-                f"(max_consecutive_skips={limit}), after update {record['update']}. The loss scale "
-                f"is {scale:g} and the loss {record['loss']:g}. Look for NaN in the data, a "
-                "division by zero in the loss, or too high a learning rate."
+            self._give_up(
+                f"{self.skips_in_a_row} windows in a row", f" (max_consecutive_skips={limit})"
             )
+
+    def refuse_only_skips(self) -> None:
+        """At the end of a run that was too short to reach the limit."""
+        is_limited = self.limits.max_consecutive_skips is not None
+        if is_limited and not self.progress.updates and any(self.progress.history["skipped"]):
+            self._give_up("All windows of the run", "")
+
+    def _give_up(self, which: str, limit: str) -> None:
+        self.is_stuck = True
+        last = {name: column[-1] for name, column in self.progress.history.items()}
+        raise FloatingPointError(
+            f"{which} had non-finite gradients{limit}, after update {last['update']}. The loss "
+            f"scale is {last['loss_scale']:g} and the loss {last['loss']:g}. Look for NaN in the "
+            "data, a division by zero in the loss, or too high a learning rate."
+        )

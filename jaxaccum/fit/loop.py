@@ -1,12 +1,15 @@
 """The loop behind `Engine.fit`."""
 
 import contextlib
+import dataclasses
 import logging
 from collections.abc import Callable, Iterable, Iterator
 
 import jax
 import jax.numpy as jnp
 
+from jaxaccum.checkpoints.errors import CheckpointError
+from jaxaccum.core.loss_scale import DynamicLossScale
 from jaxaccum.data import windows
 from jaxaccum.data.epochs import Epochs
 from jaxaccum.data.feed import Feed
@@ -56,7 +59,11 @@ class Run:
             interrupts.deferred(termination=self.is_saved) as self.interrupts,
             self.saver.claiming(),
         ):
-            self.state, self.progress, position = self.saver.resume(state)
+            (self.state, self.progress, position), goes_on = self.saver.resume(state)
+            if self.limits.epochs is None and self.limits.updates is None:
+                # As without a folder, a call on the state that the last one returned is one epoch.
+                epochs = 1 + (position.epoch if goes_on else 0)
+                self.limits = dataclasses.replace(self.limits, epochs=epochs)
             self.feed = Feed(self.epochs, position, is_saved=self.is_saved)
             self.stopped, self.is_unsaved = self._a_hook_stops(), False
             # How many more micro-batches the open window takes, or None between windows.
@@ -87,6 +94,7 @@ class Run:
             finish=setup.finish_metrics if setup.train_metrics else None,
             limits=self.limits,
             periods=[period for period in periods if period],
+            expects_overflows=isinstance(self.tx.loss_scale, DynamicLossScale),
             skips_in_a_row=int(self.state.opt_state.consecutive_skips),
         )
 
@@ -97,6 +105,7 @@ class Run:
         while not self._finished():
             self._train_in_epoch()
         self.reader.read_all()
+        self.reader.refuse_only_skips()
         self._evaluate(is_scheduled=False)
         self._save()
         self.saver.wait()
@@ -114,7 +123,9 @@ class Run:
             self._evaluate_if_due()
             if self.saver.is_due(self.progress):
                 self._save()
-            self.interrupts.check()
+            # After SIGTERM the process ends, and its iterator with it.
+            if not self.feed.holds_a_spent_batch or self.interrupts.is_terminated:
+                self.interrupts.check()
 
     def _end_epoch(self) -> None:
         self.feed.check_epoch()
@@ -134,7 +145,7 @@ class Run:
         return self.stopped or out_of_epochs or out_of_updates
 
     def _take_batch(self, anchor: Anchor | None) -> None:
-        batch = self.loading.placed(self.feed.next_batch(), self.state)
+        batch = self.loading.placed(self.feed.epoch.ahead[0], self.state)
         if self.tx.keeps_buffer:
             self.state, learned = self.programs.accumulate(self.state, batch)
         else:
@@ -227,12 +238,17 @@ class Run:
             return
         vars(error).update(state=self.state)
         error.add_note("The latest state and history are this exception's .state and .history.")
-        is_interrupt = isinstance(error, KeyboardInterrupt)
-        if self.interrupts.is_impatient or not (is_interrupt or self.interrupts.received):
+        # Several processes save together, and the others may not have failed. A run that is stuck
+        # in NaN is better resumed from an earlier checkpoint.
+        if self.interrupts.is_impatient or jax.process_count() > 1 or self.reader.is_stuck:
             return
-        self._save()
-        self.saver.wait()
-        if not is_interrupt:  # Ctrl-C reached the loader's workers too, and they failed first.
+        try:
+            self._save()
+            self.saver.wait()
+        except CheckpointError as failure:
+            error.add_note(f"That state could not be saved: {failure}")
+        # Ctrl-C reached the loader's workers too, and they failed first.
+        if self.interrupts.received and not isinstance(error, KeyboardInterrupt):
             interrupt = KeyboardInterrupt()
             vars(interrupt).update(state=self.state, history=self.progress.history)
             raise interrupt from error

@@ -8,16 +8,21 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from jaxaccum.base import trees
+from jaxaccum.base import paths, trees
 from jaxaccum.base.trees import PyTree
 from jaxaccum.checkpoints import folder, format, states
-from jaxaccum.checkpoints.errors import CheckpointNotFoundError, DamagedCheckpointError
+from jaxaccum.checkpoints.errors import (
+    CheckpointError,
+    CheckpointNotFoundError,
+    DamagedCheckpointError,
+)
 from jaxaccum.checkpoints.format import Json
-from jaxaccum.engine import hooks, sharing
-from jaxaccum.engine.figures import hyperparameters
+from jaxaccum.engine import sharing
+from jaxaccum.engine.first_state import first_hook_state
 from jaxaccum.engine.setup import Setup
-from jaxaccum.engine.state import EngineState, is_donated
-from jaxaccum.fit import stored_run
+from jaxaccum.engine.state import EngineState, idle, is_donated
+from jaxaccum.fit import changes, stored_run
+from jaxaccum.parallel import mesh
 
 
 class Stored(NamedTuple):
@@ -26,19 +31,22 @@ class Stored(NamedTuple):
 
 
 class Resumed(NamedTuple):
-    stored: Stored
+    path: pathlib.Path
+    run: Json
     state: EngineState
+    is_given: bool  # Whether the caller's state is the checkpoint's own, perhaps edited.
+    asked: changes.Asked
     damaged: set[pathlib.Path]  # The later checkpoints, which could not be read.
 
 
-def latest_in(directory: pathlib.Path, setup: Setup, state: EngineState) -> Resumed | None:
-    """The latest whole checkpoint, in the place of `state`, which is freed once that fits."""
-    own, base = sharing.parted(setup, state)
+def latest_in(directory: pathlib.Path, setup: Setup, given: EngineState) -> Resumed | None:
+    """The latest whole checkpoint, in the place of `given`, which is freed once that fits."""
     found, errors = folder.checkpoints_in(directory), []
     for count in range(len(found), 0, -1):
         try:
-            stored = _to_resume_from(found[:count])
-            on_host = states.read_on_host(stored.path, stored.manifest, state, base)
+            stored, with_run = _to_resume_from(found[:count])
+            run = format.read_run(*with_run)
+            on_host = _read_on_host(stored, run, setup, given)
             break
         except DamagedCheckpointError as error:
             errors.append(error)
@@ -48,51 +56,97 @@ def latest_in(directory: pathlib.Path, setup: Setup, state: EngineState) -> Resu
         return None
     if errors:
         warnings.warn(f"{errors[0]} The run resumes from {stored.path.name}.", stacklevel=2)
-    if not is_donated(state):
-        _warn_of_other_constants(state, on_host)
-    on_host = _with_watchers_restarted(setup, on_host, stored.manifest["run"])
-    for leaf in jax.tree.leaves(own):
+    _check_base(stored.path, sharing.parted(setup, given).base, on_host.params)
+    # A checkpoint that the user has edited and saved is newer than any state that fit returned.
+    is_given = _is_the_same_run(stored.path, given, on_host) and stored.manifest["run"] is not None
+    before = changes.Asked(**run["asked"]) if "asked" in (run or {}) else None
+    is_own_start = _has_values(given) and not is_given
+    asked = changes.asked_for(setup, given, is_own_start=is_own_start, before=before)
+    if is_given:
+        state, before = idle(given), before or asked
+    else:
+        state = _in_the_place_of(given, on_host, setup)
+    state = changes.with_new_constants(state, asked, before)
+    return Resumed(stored.path, run, state, is_given, asked, set(found[count:]))
+
+
+def _read_on_host(stored: Stored, run: Json, setup: Setup, like: EngineState) -> EngineState:
+    """It has `None` for the state of each hook that is new."""
+    saved = format.read_leaves(*stored)
+    saved, fresh = changes.with_hooks_matched(saved, run, setup.hooks, like)
+    kept = tuple(None if index in fresh else x for index, x in enumerate(like.hook_states))
+    base = sharing.parted(setup, like).base
+    return states.fitted(stored.path, saved, like._replace(hook_states=kept), base)
+
+
+def _in_the_place_of(given: EngineState, on_host: EngineState, setup: Setup) -> EngineState:
+    """Frees `given` and fills its devices. A new hook starts from the checkpoint's parameters."""
+    for leaf in jax.tree.leaves(sharing.parted(setup, given).own):
         if isinstance(leaf, jax.Array) and not leaf.is_deleted():
             leaf.delete()
-    placed = sharing.joined(setup, *sharing.parted(setup, states.placed(on_host, state)))
-    return Resumed(stored, placed, set(found[count:]))
+    pairs = zip(on_host.hook_states, given.hook_states)
+    like = given._replace(hook_states=tuple(None if read is None else x for read, x in pairs))
+    state = states.placed(on_host, like)
+    hook_states = tuple(
+        first_hook_state(setup, hook, state.params) if read is None else read
+        for hook, read in zip(setup.hooks, state.hook_states)
+    )
+    hook_states = mesh.replicate_loose(hook_states, mesh.mesh_of(state.params))
+    return sharing.joined(setup, *sharing.parted(setup, state._replace(hook_states=hook_states)))
 
 
-def _warn_of_other_constants(given: EngineState, stored: EngineState) -> None:
-    new, old = (hyperparameters(x.opt_state.inner_state, constant=True) for x in (given, stored))
-    for name, value in states.fetched(old).items():
-        if name in new and not np.array_equal(value, new[name]):
-            warnings.warn(
-                f"The checkpoint has {name}={float(value):g}, and the run goes on with that and "
-                f"not with {float(new[name]):g}. To change it, call restore_checkpoint, then "
-                f"optax.tree.set(state, {name.rpartition('/')[2]}=...) with an array, and "
-                "save_checkpoint into the same folder.",
-                stacklevel=2,
+def _check_base(path: pathlib.Path, base: PyTree, params: PyTree) -> None:
+    """A frozen parameter that has the saved values has been taken over as it is."""
+    taken = set(map(id, jax.tree.leaves(params)))
+    for name, leaf in paths.with_names(base):
+        if trees.is_array(leaf) and id(leaf) not in taken:
+            raise CheckpointError(
+                f"{path} was saved with other values for the frozen {name}. It was left as it is. "
+                "To train on these, use another folder. To go on with the saved ones, give fit the "
+                "state from jaxaccum.restore_checkpoint(folder, state)."
             )
 
 
-def _with_watchers_restarted(setup: Setup, state: EngineState, run: Json) -> EngineState:
-    """A best value and a patience mean nothing for another metric."""
-    hook_states = list(state.hook_states)
-    for index, (hook, watched) in enumerate(zip(setup.hooks, (run or {}).get("watched", []))):
-        if watched is not None and watched != hooks.watched_by(hook):
-            hook_states[index] = trees.cast_like(hook.init(state.params), hook_states[index])
-    return state._replace(hook_states=tuple(hook_states))
+def _has_values(state: EngineState) -> bool:
+    return trees.is_array(state.opt_state.micro_step) and not is_donated(state)
 
 
-def _to_resume_from(found: list[pathlib.Path]) -> Stored:
-    """The last of these. One from `save_checkpoint` has no position, so it takes `fit`'s."""
+def _is_the_same_run(path: pathlib.Path, given: EngineState, stored: EngineState) -> bool:
+    """Whether `given` is the stored run at the stored moment. Raises if it must not be replaced."""
+    if not _has_values(given):
+        return False
+
+    def moment_and_figures(state: EngineState) -> tuple[tuple[int, int], list[jax.Array]]:
+        x = states.fetched(state.opt_state._replace(buffer=None, inner_state=None))
+        moment = int(x.updates) + int(x.skipped_windows), int(x.micro_step)
+        return moment, [x.last_value, x.last_weight, x.last_grad_norm]
+
+    (mine, my_figures), (theirs, their_figures) = map(moment_and_figures, (given, stored))
+    if mine < theirs or not any(mine):
+        return False
+    if mine == theirs and np.array_equal(my_figures, their_figures, equal_nan=True):
+        return True
+    raise CheckpointError(
+        f"The state is after {mine[0]} windows and {mine[1]} micro-steps, and is not that of "
+        f"{path}, which is after {theirs[0]} and {theirs[1]}. Resuming would lose its training, so "
+        "nothing was changed. To go on from the state, use another checkpoint_dir. To go on from "
+        "the checkpoint, pass a new state from engine.init."
+    )
+
+
+def _to_resume_from(found: list[pathlib.Path]) -> tuple[Stored, Stored]:
+    """The last of these, and the one with its position. One from `save_checkpoint` has none."""
     latest = Stored(found[-1], format.read_manifest(found[-1]))
     if latest.manifest["run"] is not None or (of_fit := _latest_of_fit(found)) is None:
-        return latest
+        return latest, latest
     if _moment(latest) == _moment(of_fit):
-        return latest._replace(manifest={**latest.manifest, "run": of_fit.manifest["run"]})
+        return latest, of_fit
     warnings.warn(
         f"{latest.path.name} was not saved by fit, and is not its state at any known place in the "
         f"data. It is left as it is, and the run resumes from {of_fit.path.name}.",
         stacklevel=2,
     )
-    return of_fit
+    return of_fit, of_fit
 
 
 def _latest_of_fit(found: list[pathlib.Path]) -> Stored | None:
@@ -110,14 +164,15 @@ def _moment(stored: Stored) -> list[tuple[str, int | None]]:
     return [(x["path"], x["crc32"] if x["path"] in counters else None) for x in leaves]
 
 
-def read_best(directory: folder.PathLike, like: EngineState, base: PyTree) -> EngineState:
-    """The state of the best checkpoint, on the host apart from the frozen `base`."""
+def read_best(directory: folder.PathLike, setup: Setup, like: EngineState) -> EngineState:
+    """The state of the best checkpoint, on the host apart from the frozen parameters of `like`."""
     path = folder.local_path(directory)
     of_fit = _latest_of_fit(folder.checkpoints_in(path))
-    best = of_fit and stored_run.from_json(of_fit.manifest["run"])[0].best
+    best = of_fit and stored_run.best_of(of_fit.manifest["run"])
     if not best or not (path / best.checkpoint).exists():
         raise CheckpointNotFoundError(
             f"There is no best checkpoint in {path}. Give fit an eval_loader and keep_best."
         )
     path /= best.checkpoint
-    return states.read_on_host(path, format.read_manifest(path), like, base)
+    manifest = format.read_manifest(path)
+    return _read_on_host(Stored(path, manifest), manifest["run"], setup, like)

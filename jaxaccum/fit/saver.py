@@ -15,10 +15,11 @@ from jaxaccum.base.trees import PyTree
 from jaxaccum.checkpoints import folder, states
 from jaxaccum.checkpoints.writer import Writer
 from jaxaccum.data.position import Position
-from jaxaccum.engine import sharing
+from jaxaccum.engine import hooks, sharing
 from jaxaccum.engine.setup import Setup
 from jaxaccum.engine.state import EngineState, check_state, idle
-from jaxaccum.fit import resuming, stored_run
+from jaxaccum.fit import changes, resuming, stored_run
+from jaxaccum.fit.packed_history import Packer
 from jaxaccum.fit.progress import Best, Progress
 
 logger = logging.getLogger("jaxaccum")
@@ -43,7 +44,7 @@ class Saver:
         self.every = arguments.positive_int("checkpoint_every", every)
         self.keep = None if keep is None else arguments.positive_int("keep_checkpoints", keep)
         self.writer = None if directory is None else Writer(folder.local_path(directory))
-        self.digests = states.Digests()
+        self.digests, self.packer = states.Digests(), Packer()
         self.saved_at = 0
         self.first_flaws: list[_Flaws] = []  # A bias may mask with infinities from the start.
         self.has_warned = False
@@ -59,20 +60,28 @@ class Saver:
                 stack.callback(self.writer.join)
             yield
 
-    def resume(self, state: EngineState) -> Snapshot:
-        """The latest checkpoint if there is one, and otherwise `state` at the start of a run."""
+    def resume(self, state: EngineState) -> tuple[Snapshot, bool]:
+        """The latest checkpoint if there is one, and otherwise `state` at the start of a run.
+
+        Also tells whether that checkpoint is of `state` itself.
+        """
         # In a notebook, the cell is often run again with the state that its first run used up.
         check_state(state, allow_donated=True)
+        hooks.check_states(self.setup.hooks, state.hook_states)
         if self.writer is None:
-            return Snapshot(idle(state), Progress(), Position())
+            return Snapshot(idle(state), Progress(), Position()), False
         if (resumed := resuming.latest_in(self.writer.directory, self.setup, state)) is None:
             start = Snapshot(idle(state), Progress(), Position())
+            self.asked = changes.asked_for(self.setup, state, is_own_start=True, before=None)
         else:
-            start = Snapshot(resumed.state, *stored_run.from_json(resumed.stored.manifest["run"]))
+            start, self.asked = (
+                Snapshot(resumed.state, *stored_run.from_json(resumed.run)),
+                resumed.asked,
+            )
             self.saved_at, self.writer.damaged = start.progress.updates, resumed.damaged
-            logger.info("Resuming from %s, after %d updates.", resumed.stored.path, self.saved_at)
+            logger.info("Resuming from %s, after %d updates.", resumed.path, self.saved_at)
         self.first_flaws = _flaws_in(self.setup.freezing.trained(start.state.params))
-        return start
+        return start, resumed is not None and resumed.is_given
 
     def latest(self) -> pathlib.Path | None:
         """The last whole checkpoint, once any save has ended."""
@@ -104,7 +113,11 @@ class Saver:
         self.writer.start(
             path,
             states.leaves_of(state, left_out),
-            stored_run.as_json(progress, position, self.setup.hooks),
+            {
+                **stored_run.as_json(progress, position, self.packer),
+                "hooks": changes.hooks_as_json(self.setup.hooks),
+                "asked": self.asked._asdict(),
+            },
             keep=self.keep,
             spared=progress.best.checkpoint if progress.best else None,
         )
@@ -118,7 +131,7 @@ class Saver:
         window = state.opt_state
         params = _flaws_in(self.setup.freezing.trained(state.params))
         # Under the other policies, a non-finite window is skipped and does no harm.
-        buffer = _flaws_in(window.buffer if self.setup.tx.nonfinite == "propagate" else None)
+        buffer = _flaws_in(window.buffer if self.setup.tx.propagates else None)
         # This may hold infinity on purpose, as the best loss before the first does.
         optimizer = _flaws_in((window.inner_state, window.handler_states))
         has_grown = any(

@@ -11,6 +11,7 @@ import optax
 import pytest
 from flax import nnx
 from helpers import FIXTURES, assert_close, assert_identical, make_mesh
+from safetensors.numpy import load_file, save_file
 
 import jaxaccum
 from jaxaccum import EMA, Engine
@@ -90,7 +91,9 @@ def test_resuming_on_another_base(tmp_path):
     other = lora(seed=1)
     with pytest.raises(jaxaccum.CheckpointError, match=r"frozen params/kernel.*other values"):
         fit(engine_for(other), tmp_path / "small", 2)
-    assert_identical(fit(engine_for(other), tmp_path / "whole", 1), saved)
+    with pytest.raises(jaxaccum.CheckpointError, match="other values for the frozen kernel"):
+        fit(engine_for(other), tmp_path / "whole", 2)
+    assert_identical(fit(engine_for(lora()), tmp_path / "whole", 1), saved)
     assert_identical(other, lora(seed=1))
 
 
@@ -190,3 +193,36 @@ def test_a_dict_of_inputs_as_keywords(library):
     assert engine.forward(state, inputs).tolist() == [-4, 0]
     with pytest.raises(TypeError, match="keyword_inputs=True, the inputs must be a dict"):
         engine.train_step(state, (np.ones(2), np.ones(2)))
+
+
+def test_an_adapter_carries_the_statistics_that_training_moved(tmp_path):
+    class Table(nnx.Variable):
+        pass
+
+    rngs = nnx.Rngs(0)
+    norm = nnx.BatchNorm(1, momentum=0, epsilon=0, rngs=rngs)
+    base = nnx.Linear(1, 1, kernel_init=nnx.initializers.ones, rngs=rngs)
+    base.table = Table(jnp.ones(100))
+    model = nnx.Sequential(
+        norm, nnx.Dropout(0.0, rngs=rngs), nnx.LoRA(1, 1, 1, base_module=base, rngs=rngs)
+    )
+    engine = jaxaccum.Engine(model, optax.sgd(0.0), jnp.mean, frozen=nnx.Not(nnx.LoRAParam))
+    rows = np.array([[2.0], [4.0]])
+    state, _ = engine.train_step(engine.init(), (rows, None))
+    save_file(engine.get_trained_params(state), tmp_path / "adapter")
+    adapter = load_file(tmp_path / "adapter")
+    assert {x for x in adapter if "lora" not in x} == {"model_state/layers/0/mean"}  # var stays 1.
+    assert_close(engine.get_model(engine.init(trained_params=adapter))(rows), np.array([[-1], [1]]))
+    without = {name: x for name, x in adapter.items() if "lora" in name}
+    assert_close(engine.get_model(engine.init(trained_params=without))(rows), rows)
+
+
+def test_column_major_arrays_pass_through_safetensors(tmp_path):
+    model = lambda params, x, state: (x @ params["w"], state)
+    engine, w = (
+        jaxaccum.Engine(model, optax.sgd(0.0), jnp.mean),
+        np.float32([[1, 2], [3, 4], [5, 6]]),
+    )
+    state = engine.init({"w": w.T}, model_state={"mean": w.T})
+    save_file(engine.get_trained_params(state, params={"w": w.T}), tmp_path / "adapter")
+    assert_identical(load_file(tmp_path / "adapter"), {"model_state/mean": w.T, "w": w.T})

@@ -148,3 +148,22 @@ def test_a_bad_eval_loader_is_refused_before_any_step():
     with pytest.raises(TypeError, match="eval_loader must be iterable"):
         engine.fit(state, data, eval_loader=lambda epoch: data)
     assert state.params == 0
+
+
+@pytest.mark.parametrize("steps", [1, 2])
+def test_one_bad_batch_costs_only_its_window(steps, caplog):
+    engine = jaxaccum.Engine(jnp.multiply, GradientAccumulation(optax.adam(0.1), steps), jnp.sum)
+    data = [(np.full(1, np.inf if index == 20 else 1.0), None) for index in range(40)]
+    state, history = engine.fit(engine.init(0.0), data, progress=False)
+    assert state.params == pytest.approx(-0.1 * (40 // steps - 1), rel=1e-4)
+    assert sum(history["skipped"]) == history["skipped_windows"][-1] == 1
+    assert "Skipped a non-finite window" in caplog.text
+    state, logs = engine.train_step(state, data[20], flush=True)
+    assert logs["skipped"] and np.isfinite(state.params)
+
+
+@pytest.mark.parametrize("length", [4, 400])
+def test_a_run_of_only_bad_windows_is_an_error(length, tmp_path):
+    with pytest.raises(FloatingPointError, match="non-finite gradients"):
+        fit([BROKEN] * length, token_engine(SGD), checkpoint_dir=tmp_path)
+    assert not list(tmp_path.iterdir())

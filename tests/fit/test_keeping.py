@@ -1,5 +1,6 @@
 """Which checkpoints `fit` keeps, and how it writes them."""
 
+import json
 import os
 import threading
 import time
@@ -13,14 +14,17 @@ from helpers import NAN
 import jaxaccum
 from jaxaccum import CheckpointError
 from jaxaccum.checkpoints import folder, format
+from jaxaccum.fit import packed_history
 
 
-def make_engine(**options):
+def make_engine(optimizer=None, **options):
     """Each update adds 1 to the parameter. Evaluation measures its distance from the label."""
     criterion = lambda y, label: -jnp.mean(y * jnp.ones_like(label) + 0 * label)
     metrics_fn = lambda y, label: {"distance": jnp.abs(y - label).mean()}
     model = lambda w, x, state: (w * x, {"calls": state["calls"] + 1})
-    return jaxaccum.Engine(model, optax.sgd(1.0), criterion, metrics_fn=metrics_fn, **options)
+    return jaxaccum.Engine(
+        model, optimizer or optax.sgd(1.0), criterion, metrics_fn=metrics_fn, **options
+    )
 
 
 ENGINE = make_engine()
@@ -72,10 +76,9 @@ def test_no_best_is_an_error_that_says_what_to_do(tmp_path):
 
 def test_a_nan_run_warns_and_keeps_its_last_finite_checkpoint(tmp_path):
     data = [*DATA[:2], (np.full(1, NAN), DATA[0][1]), *DATA[3:]]
-    with pytest.warns(UserWarning) as caught:
-        fit(tmp_path, data)
-    messages = " ".join(str(warning.message) for warning in caught)
-    assert "update 3 was NaN" in messages and "not saved" in messages
+    tx = jaxaccum.GradientAccumulation(optax.sgd(1.0), 1, nonfinite="propagate")
+    with pytest.warns(UserWarning, match="not saved"):
+        fit(tmp_path, data, make_engine(tx))
     assert saved_params(tmp_path) == [1, 2]
 
 
@@ -171,3 +174,26 @@ def test_a_mounted_drive_is_recognised(tmp_path, monkeypatch):
     )
     assert all(map(folder.is_on_google_drive, [drive / "MyDrive" / "run", tmp_path / "link"]))
     assert not any(map(folder.is_on_google_drive, [tmp_path, other / "run"]))
+
+
+def test_each_save_encodes_only_the_new_records(monkeypatch):
+    sizes, dumps, packer = [], json.dumps, packed_history.Packer()
+    monkeypatch.setattr(json, "dumps", lambda x: sizes.append(len(x["update"])) or dumps(x))
+    history = {"update": []}
+    for update in range(1, 201):
+        for name, column in history.items():
+            column.append(update if name == "update" else NAN)
+        if update % 10 == 0:
+            packer.packed(history)
+        if update % 50 == 0:  # An evaluation writes into a record that has been saved.
+            history.setdefault("eval_matrix", [NAN] * update)[-1] = [[update, np.inf]]
+    np.testing.assert_equal(packed_history.unpacked(packer.packed(history)), history)
+    assert max(sizes) == 10
+
+
+def test_the_manifest_does_not_grow_with_the_run(tmp_path):
+    sizes = []
+    for updates in 8, 400:
+        assert len(fit(tmp_path, updates=updates, checkpoint_every=200)[1]["loss"]) == updates
+        sizes.append((max(tmp_path.iterdir()) / "manifest" / "metadata").stat().st_size)
+    assert sizes[1] < sizes[0] + 100

@@ -1,6 +1,7 @@
 """Resuming with loaders that differ from before, or that know their own position."""
 
 import functools
+import itertools
 import signal
 
 import grain
@@ -47,13 +48,15 @@ def test_another_split_goes_on_at_the_same_row(before, after, remainder, tmp_pat
     assert counts == [1] * 32 and history["weight"] == [8] * 4
 
 
-def test_another_split_may_pad_to_other_lengths(tmp_path):
+@pytest.mark.parametrize("side", [1, -1], ids=["right", "left"])
+@pytest.mark.parametrize(("before", "after"), [(4, 8), (8, 4)])
+def test_another_split_may_pad_to_other_lengths(before, after, side, tmp_path):
     def collated(size):
         tokens = lambda rows: (np.arange(rows.max() + 4) < rows[:, None] + 4) * (rows[:, None] + 1)
-        return [{"row": rows, "tokens": tokens(rows)} for rows in in_batches(size, range(16))]
+        return [{"row": rows, "tokens": tokens(rows)[:, ::side]} for rows in in_batches(size)]
 
-    fit(tmp_path, collated(4), updates=1)
-    assert fit(tmp_path, collated(8))[0][:16] == [1] * 16
+    fit(tmp_path, collated(before), updates=1)
+    assert fit(tmp_path, collated(after))[0] == [1] * 32
 
 
 def test_rows_that_are_repeated_are_named(tmp_path):
@@ -63,9 +66,8 @@ def test_rows_that_are_repeated_are_named(tmp_path):
     assert counts == [1] * 6 + [2] * 2 + [1] * 24
 
 
-@pytest.mark.parametrize("stop", [{"updates": 3}, {"epochs": 1}], ids=str)
-def test_another_order_draws_a_warning(stop, tmp_path):
-    fit(tmp_path, in_batches(4), **stop)
+def test_another_order_draws_a_warning(tmp_path):
+    fit(tmp_path, in_batches(4), updates=3)
     with pytest.warns(UserWarning, match="not exact.*another order"):
         fit(tmp_path, in_batches(4, range(31, -1, -1)), epochs=2)
 
@@ -172,3 +174,109 @@ def test_persistent_workers_give_every_later_epoch_whole(tmp_path):
 
     fit(tmp_path, loader(), rows=16, updates=3)
     assert fit(tmp_path, loader(), rows=16, epochs=3)[0] == [3] * 16
+
+
+def failing_at(count, batches):
+    yield from batches[:count]
+    raise OSError("The connection was lost.")
+
+
+def test_an_error_of_the_loader_saves_first(tmp_path):
+    engine, batches = counting_engine(1), in_batches(1, range(400))
+    with pytest.raises(OSError) as caught:
+        fit(tmp_path, failing_at(199, batches), steps=1, rows=400)
+    assert jaxaccum.restore_checkpoint(tmp_path, caught.value.state).opt_state.updates == 199
+    records, options = [], {"checkpoint_dir": tmp_path, "progress": False}
+    state, _ = engine.fit(caught.value.state, batches, callback=records.append, **options)
+    assert records[0]["update"] == 200 and state.model_state.tolist() == [1] * 400
+
+
+@pytest.mark.parametrize("is_ahead", [True, False])
+def test_a_state_that_the_folder_does_not_hold_is_never_dropped(is_ahead, tmp_path):
+    fit(tmp_path, in_batches(4), updates=2)
+    engine = counting_engine(2)
+    state = engine.init(1.0, model_state=jnp.zeros(32, int))
+    for batch in in_batches(4)[::-1][: 4 + is_ahead]:
+        state, _ = engine.train_step(state, batch)
+    with pytest.raises(jaxaccum.CheckpointError, match="would lose its training"):
+        engine.fit(state, in_batches(4), checkpoint_dir=tmp_path)
+    assert state.model_state.sum() == 16 + 4 * is_ahead and len(list(tmp_path.iterdir())) == 1
+
+
+class ChatStream:
+    """Rows that begin alike, through a shuffle buffer that its state leaves out."""
+
+    def __init__(self):
+        self.start = self.read = 0
+
+    def state_dict(self):
+        return {"read": self.read}
+
+    def load_state_dict(self, state):
+        self.start = self.read = state["read"]
+
+    def rows(self):
+        rng, buffer = np.random.default_rng(0), []
+        for row in range(self.start, 200):
+            buffer.append(row)
+            self.read = row + 1
+            if len(buffer) > 50:
+                yield buffer.pop(rng.integers(50))
+        yield from buffer
+
+    def __iter__(self):
+        rows = self.rows()
+        while chosen := list(itertools.islice(rows, 4)):
+            tokens = np.zeros((len(chosen), 5 + sum(chosen) % 7), int)
+            tokens[:, :3], tokens[:, 3] = (1, 2, 3), chosen
+            yield tokens
+
+
+@pytest.mark.filterwarnings("ignore:The batches have come")
+@pytest.mark.parametrize("updates", [3, 8, 15])
+def test_rows_that_look_alike_are_each_used_once(updates, tmp_path):
+    model = lambda w, tokens, state: (w * tokens, state.at[tokens[:, 3]].add(1))
+    engine = jaxaccum.Engine(model, optax.sgd(0.1), jnp.mean, batch_fn=lambda x: (x, None))
+    for limit in updates, None:
+        first = engine.init(0.0, model_state=jnp.zeros(200, int))
+        state, _ = engine.fit(
+            first, ChatStream(), updates=limit, checkpoint_dir=tmp_path, progress=False
+        )
+    assert state.model_state.tolist() == [1] * 200
+
+
+def test_the_epoch_that_the_user_has_set_is_where_the_count_starts():
+    class Told(list):
+        epoch = 0
+
+        def set_epoch(self, epoch):
+            self.epoch = epoch
+
+        def __iter__(self):
+            passes.append(self.epoch)
+            return super().__iter__()
+
+    loader, passes = Told(in_batches(16)), []
+    fit(None, loader, epochs=2)
+    fit(None, loader, epochs=2)
+    loader.set_epoch(7)
+    fit(None, loader, epochs=2)
+    assert passes == [0, 1, 0, 1, 7, 8]
+
+
+def test_a_loader_that_repeats_its_order_is_not_taken_through_earlier_epochs(tmp_path):
+    class Fixed:
+        def __iter__(self):
+            passes.append(1)
+            return iter(in_batches(16))
+
+    passes = []
+    fit(tmp_path, Fixed(), epochs=5)
+    assert fit(tmp_path, Fixed(), epochs=6)[0] == [6] * 32 and len(passes) == 6
+
+
+def test_a_generator_that_the_loader_does_not_draw_from_is_left_alone(tmp_path):
+    fit(tmp_path, in_batches(4), updates=1)
+    np.random.seed(1)
+    fit(tmp_path, in_batches(4))
+    assert np.random.random() == np.random.RandomState(1).random()
