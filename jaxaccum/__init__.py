@@ -1,10 +1,11 @@
 """Gradient accumulation for JAX: the update that the large batch would give."""
 
 import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from jaxaccum import moved  # noqa: F401  Importing it lets old pickles open.
 from jaxaccum.adapters.multisteps import from_multisteps
+from jaxaccum.base.compat import flax_mismatch
 from jaxaccum.base.totals import Mean
 from jaxaccum.checkpoints.api import restore_checkpoint, save_checkpoint
 from jaxaccum.checkpoints.errors import CheckpointError, CheckpointNotFoundError
@@ -85,7 +86,16 @@ _NEEDS_FLAX = {"AccumulationCell": "cell", "TrainState": "train_state"}
 def __getattr__(name: str) -> Any:
     if name not in _NEEDS_FLAX:
         raise AttributeError(f"module 'jaxaccum' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"jaxaccum.adapters.{_NEEDS_FLAX[name]}"), name)
+    try:
+        return getattr(importlib.import_module(f"jaxaccum.adapters.{_NEEDS_FLAX[name]}"), name)
+    except ImportError as error:
+        cause = error
+
+    # Only a call fails, so that `from jaxaccum import *` and `help(jaxaccum)` still work.
+    def refuse(*args: object, **kwargs: object) -> NoReturn:
+        raise flax_mismatch(name) from cause
+
+    return type(name, (), {"__new__": refuse, "create": refuse})
 
 
 def __dir__() -> list[str]:

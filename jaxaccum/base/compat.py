@@ -90,3 +90,12 @@ def lines_of(eqn: Equation) -> list[tuple[str, int]]:
     """The files and lines of the calls that made `eqn`, the innermost first."""
     traceback = eqn.source_info.traceback
     return [(frame.file_name, frame.line_num) for frame in traceback.frames] if traceback else []
+
+
+def flax_mismatch(needed_by: str) -> ImportError:
+    """For a Flax that fails with this JAX, as 0.11.2 does from JAX 0.11 on."""
+    return ImportError(
+        f"{needed_by} needs a Flax that works with JAX {jax.__version__}, and the installed one "
+        f"does not. Run `pip install --upgrade flax jax=={jax.__version__}`, and restart Python. "
+        "Naming JAX's version keeps pip from replacing it."
+    )

@@ -10,6 +10,7 @@ import jax
 from flax import traverse_util
 from flax.linen.module import InterceptorContext
 
+from jaxaccum.base import compat
 from jaxaccum.base.trees import PyTree
 from jaxaccum.engine.frozen import Layer
 from jaxaccum.engine.models.function import (
@@ -25,6 +26,10 @@ from jaxaccum.gradients.microbatched import Applied
 
 class Model(FunctionModel[nn.Module]):
     def init(self, given: Variables, inputs: Call | None, key: jax.Array) -> Variables:
+        try:
+            nn.Dense(1).bind({})
+        except AttributeError as error:
+            raise compat.flax_mismatch("A Linen model") from error
         collections = given.params
         if collections is None:
             if inputs is None:
