@@ -22,7 +22,9 @@ from benchmarks.harness import STEPS, Runner, race, table
 from benchmarks.workloads import eight_bytes
 
 GIB = 2**30
-T4_BUDGET = 0.95 * 15 * GIB
+USABLE = 0.95  # Of a card. The rest is left to the runtime.
+T4_BUDGET = USABLE * 14.56 * GIB
+FRACTION = "XLA_PYTHON_CLIENT_MEM_FRACTION"
 HALF = jnp.float16  # The only one that a T4 multiplies fast.
 REFERENCE = Decoder(HALF)
 LARGE = smollm2_1_7b(jnp.float32)  # It casts nothing itself.
@@ -160,16 +162,20 @@ def print_peak(name: str) -> None:
 
 def memory() -> None:
     """Each way runs in a process of its own, which may take no more than a T4 would give it."""
-    query = ["nvidia-smi", "--id=0", "--query-gpu=memory.total", "--format=csv,noheader,nounits"]
-    card = int(subprocess.check_output(query)) * 2**20
-    env = {**os.environ, "XLA_PYTHON_CLIENT_MEM_FRACTION": str(min(T4_BUDGET / card, 0.95))}
+    # JAX's fraction is of what CUDA reports, which is less than what nvidia-smi does.
+    query = "import jax; print(jax.devices()[0].memory_stats()['bytes_limit'])"
+    limit = int(subprocess.check_output([sys.executable, "-c", query]))
+    card = limit / float(os.environ[FRACTION])
+    env = {**os.environ, FRACTION: str(min(T4_BUDGET / card, USABLE))}
 
     def peak(name: str) -> list[str]:
         command = [sys.executable, "-m", "benchmarks.gpu", "--peak-of", name]
         return [name, subprocess.check_output(command, env=env, text=True).strip()]
 
-    with concurrent.futures.ThreadPoolExecutor(max(card // (16 * GIB), 1)) as pool:
-        table(["Within 14.25 GiB", "Peak GiB"], pool.map(peak, [*LARGE_WAYS, *WAYS]))
+    with concurrent.futures.ThreadPoolExecutor(max(int(card // (16 * GIB)), 1)) as pool:
+        table(
+            [f"Within {T4_BUDGET / GIB:.2f} GiB", "Peak GiB"], pool.map(peak, [*LARGE_WAYS, *WAYS])
+        )
 
 
 def speed() -> None:
@@ -210,6 +216,7 @@ def main() -> None:
     parser.add_argument("--tables", nargs="+", choices=tables, default=tables)
     parser.add_argument("--peak-of", help=argparse.SUPPRESS)
     args = parser.parse_args()
+    os.environ.setdefault(FRACTION, str(USABLE))  # The decoders do not fit in the default 75%.
     if args.peak_of:
         return print_peak(args.peak_of)
     # `memory` comes first, while this process has taken nothing of the card.

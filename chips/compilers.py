@@ -65,7 +65,7 @@ class Chip:
 T4 = Chip(
     "T4",
     jnp.float16,
-    15 * GIB,
+    int(14.56 * GIB),  # What CUDA reports of Colab's card.
     {
         "major": 7,
         "minor": 5,

@@ -4,7 +4,7 @@ from chips.compilers import CHIPS
 
 
 def pytest_addoption(parser):
-    parser.addoption("--chips", default="T4,v5e", help=f"any of {','.join(CHIPS)}")
+    parser.addoption("--chips", default="T4", help=f"any of {','.join(CHIPS)}")
 
 
 def pytest_generate_tests(metafunc):

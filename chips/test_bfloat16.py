@@ -12,7 +12,9 @@ from chips.limits import USABLE
 pytestmark = [
     pytest.mark.only("T4"),
     pytest.mark.filterwarnings("error:fuse"),
-    pytest.mark.skipif(jax.__version__ != "0.7.2", reason="The manual claims this for Colab."),
+    pytest.mark.skipif(
+        jax.__version_info__ >= (0, 12), reason="It is claimed for Colab and Kaggle."
+    ),
 ]
 
 

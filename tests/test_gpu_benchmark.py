@@ -1,5 +1,9 @@
 """The GPU's benchmark, on a decoder that is small enough for a CPU."""
 
+import os
+import subprocess
+import sys
+
 import jax
 import jax.numpy as jnp
 import optax
@@ -19,3 +23,27 @@ def test_the_ways_with_weights_make_the_large_batchs_update():
     for name in "A fused step, tiled loss", "fit, tiled loss", "value_and_grad, tiled loss":
         assert relative_error(change(gpu.WAYS[name](model)), expected) < 0.01
     assert relative_error(change(gpu.WAYS[gpu.PEER](model)), expected) > 0.05
+
+
+@pytest.mark.parametrize(("card", "fraction"), [(14.56, 0.95), (40, 13.83 / 40)])
+def test_each_way_gets_what_a_t4_would_give(card, fraction, monkeypatch):
+    fractions = []
+
+    def child(command, env=None, text=False):
+        if "-c" in command:
+            return str(int(float(os.environ[gpu.FRACTION]) * card * 2**30))
+        fractions.append(float(env[gpu.FRACTION]))
+        return "1.00"
+
+    monkeypatch.setattr(os, "environ", {})
+    monkeypatch.setattr(subprocess, "check_output", child)
+    monkeypatch.setattr(sys, "argv", ["gpu", "--tables", "memory"])
+    gpu.main()
+    assert os.environ == {gpu.FRACTION: "0.95"}
+    assert fractions == pytest.approx([fraction] * len({**gpu.WAYS, **gpu.LARGE_WAYS}), rel=1e-3)
+
+
+def test_importing_it_takes_nothing_of_the_card():
+    """JAX reads the fraction when it starts, which must not happen before `main`."""
+    code = "import jax, benchmarks.gpu; jax.config.update('jax_num_cpu_devices', 2)"
+    subprocess.run([sys.executable, "-c", code], check=True, env={**os.environ, "XLA_FLAGS": ""})
