@@ -3,17 +3,24 @@ import importlib.metadata
 import os
 import signal
 
-# Set before JAX starts. The tests mostly wait for small programs to compile, which is faster
-# without LLVM's optimisations, and up to JAX 0.10 twice as fast with XLA's older code generator.
+import pytest
+
+# These are set before JAX starts.
 flags = ["--xla_force_host_platform_device_count=4"]
-if os.environ.setdefault("JAX_PLATFORMS", "cpu") == "cpu":
+jaxlib = importlib.metadata.version("jaxlib")
+if os.environ.setdefault("JAX_PLATFORMS", "cpu") != "cpu":
+    # The workers share the GPU. Its float32 products must keep all their bits, but JAX's setting
+    # for that would switch autocast off. So cuBLAS computes them all, and is told itself.
+    os.environ.update(XLA_PYTHON_CLIENT_PREALLOCATE="false", NVIDIA_TF32_OVERRIDE="0")
+    flags += ["--xla_gpu_enable_triton_gemm=false", "--xla_gpu_deterministic_ops=true"]
+elif not os.environ.get("JAXACCUM_TEST_DEFAULT_COMPILER"):
+    # The tests mostly wait for small programs to compile, which is faster without LLVM's
+    # optimisations, and on JAX 0.7 twice as fast with XLA's older code generator.
     flags.append("--xla_backend_optimization_level=0")
-else:  # The workers share a GPU, whose float32 products keep only ten bits by default.
-    os.environ.update(XLA_PYTHON_CLIENT_PREALLOCATE="false", JAX_DEFAULT_MATMUL_PRECISION="highest")
-if importlib.metadata.version("jaxlib").startswith(("0.7.", "0.10.")):
-    flags.append("--xla_cpu_use_fusion_emitters=false")
+    if jaxlib.startswith("0.7."):
+        flags.append("--xla_cpu_use_fusion_emitters=false")
 # On a CPU with bfloat16 units, it refuses some products. docs/precision.md tells users the same.
-if importlib.metadata.version("jaxlib").startswith("0.7."):
+if jaxlib.startswith("0.7."):
     flags.append("--xla_cpu_use_xnnpack=false")
 os.environ["XLA_FLAGS"] = " ".join([*flags, os.environ.get("XLA_FLAGS", "")])
 os.environ["KERAS_BACKEND"] = "jax"
@@ -26,3 +33,15 @@ gc.set_threshold(100_000, 50, 100)
 
 # A shell starts a background job with Ctrl-C ignored, but the tests of interrupts need it.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@pytest.hookimpl(tryfirst=True)  # Before the marks are read.
+def pytest_collection_modifyitems(items):
+    begun = set()
+    for item in items:
+        if item.get_closest_marker("sweep"):
+            if item.function in begun:
+                item.add_marker("slow")
+            begun.add(item.function)
+        if item.get_closest_marker("on_cpu") and os.environ["JAX_PLATFORMS"] != "cpu":
+            item.add_marker(pytest.mark.skip("The limits are those of the CPU's compiler."))

@@ -51,7 +51,7 @@ def contents(folder):
         ("terminated", signal.SIGTERM, 5),
     ],
 )
-@pytest.mark.slow
+@pytest.mark.sweep
 def test_a_killed_run_resumes_bit_for_bit(moment, ending, next_update, tmp_path):
     tests = pathlib.Path(__file__).parents[1]
     command = [sys.executable, tests / "doomed_run.py", tmp_path, moment]
@@ -67,6 +67,7 @@ def test_a_killed_run_resumes_bit_for_bit(moment, ending, next_update, tmp_path)
 
 
 @pytest.mark.parametrize("at", [(0, 1), (1, 0), (1, 4), (1, 7), (2, 7)])
+@pytest.mark.sweep
 def test_ctrl_c_saves_first_and_the_used_state_can_be_passed_again(at, tmp_path):
     def loader(epoch):
         for index, batch in enumerate(shuffled(epoch)):
@@ -168,6 +169,7 @@ DAMAGE = {
 
 
 @pytest.mark.parametrize("kind", DAMAGE)
+@pytest.mark.sweep
 def test_a_damaged_checkpoint_is_named_passed_over_and_left_alone(kind, tmp_path):
     fit(tmp_path / "run", updates=3)
     (damage, message), latest = DAMAGE[kind], max((tmp_path / "run").iterdir())

@@ -41,7 +41,8 @@ def measure(step, *args, **keywords):
         ("skip_microbatch", jaxaccum.DynamicLossScale()),
     ],
 )
-@pytest.mark.slow
+@pytest.mark.on_cpu
+@pytest.mark.sweep
 def test_no_buffer_copies_and_little_scratch(nonfinite, loss_scale, clip_norm):
     options = {"nonfinite": nonfinite, "loss_scale": loss_scale, "clip_norm": clip_norm}
     for keywords in {}, {"weight": 2.0, "value": 1.0, "flush": False}:
@@ -51,6 +52,7 @@ def test_no_buffer_copies_and_little_scratch(nonfinite, loss_scale, clip_norm):
     assert state.buffer is None and all(x.ndim == 0 for x in jax.tree.leaves(state))
 
 
+@pytest.mark.on_cpu
 def test_flush_copies_nothing_either():
     tx = GradientAccumulation(ADAMW, 8)
 
@@ -61,16 +63,19 @@ def test_flush_copies_nothing_either():
     assert measure(flush, PARAMS, tx.init(PARAMS)) == (0, pytest.approx(0, abs=0.25))
 
 
+@pytest.mark.on_cpu
 def test_a_bfloat16_buffer_does_not_spend_its_saving_on_scratch():
     _, scratch = copies_and_scratch(GradientAccumulation(ADAMW, 8, buffer_dtype=jnp.bfloat16))
     assert scratch <= 0.25
 
 
+@pytest.mark.on_cpu
 def test_the_measure_does_see_the_waste_of_multisteps():
     _, scratch = copies_and_scratch(optax.MultiSteps(ADAMW, 8))
     assert scratch > 1
 
 
+@pytest.mark.on_cpu
 def test_the_measure_does_see_a_copy():
     assert measure(lambda params, others: (params[::-1], others), PARAMS, PARAMS)[0] > 0
 

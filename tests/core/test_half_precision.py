@@ -25,6 +25,7 @@ def mean_of(tx, grads, steps):
 
 
 @pytest.mark.parametrize("steps", [100, 512, 10_000])
+@pytest.mark.sweep
 def test_the_mean_of_ones_is_one_at_any_length(steps):
     mean = mean_of(narrow(steps), jnp.ones((100, 100)), steps)
     assert abs(mean.mean() - 1) < 0.003
@@ -73,6 +74,7 @@ def one_update(optimizer, param, grad, steps, by_flush=False, **options):
 
 
 @pytest.mark.parametrize(("steps", "by_flush"), [(1, False), (2, False), (2, True)])
+@pytest.mark.sweep
 def test_float16_parameters_lose_no_unscaled_gradient(steps, by_flush):
     param, large, small = jnp.float16(0), jnp.float16(30000), jnp.float16(1e-8 * 2**15)
     update, report = one_update(SGD, param, large, steps, by_flush, loss_scale=0.25)
@@ -93,6 +95,7 @@ def test_the_engine_keeps_a_small_gradient_of_float16_parameters():
 
 @pytest.mark.parametrize("steps", [1, 2])
 @pytest.mark.parametrize("optimizer", [SGD, optax.adamw(0.1)], ids=["sgd", "adamw"])
+@pytest.mark.sweep
 def test_wide_gradients_give_the_bare_optimizers_updates(optimizer, steps):
     param, grad = jnp.ones(2, jnp.bfloat16), jnp.array([1.001, -3e-8])
     bare, _ = jax.jit(optimizer.update)(grad, optimizer.init(param), param)

@@ -49,6 +49,7 @@ def test_under_scan_and_vmap():
 
 @pytest.mark.parametrize("derivative", [jax.jacfwd, jax.grad])
 @pytest.mark.parametrize("steps", [1, 2])
+@pytest.mark.sweep
 def test_derivatives_through_the_update_are_the_bare_optimizers(derivative, steps):
     def outcome(x, wrap):
         # Where a gradient is zero, Adam's slope is infinite, but its slope in the rate is not.
@@ -67,6 +68,7 @@ def test_derivatives_through_the_update_are_the_bare_optimizers(derivative, step
 
 @pytest.mark.parametrize("steps", [1, 2])
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+@pytest.mark.sweep
 def test_the_state_keeps_its_types(steps, dtype):
     optimizer = optax.chain(
         optax.inject_hyperparams(optax.adam)(0.1), optax.contrib.reduce_on_plateau()
@@ -102,6 +104,7 @@ def test_an_empty_tree(empty):
 
 
 @pytest.mark.parametrize("steps", [1, 2])
+@pytest.mark.sweep
 def test_an_unfiltered_equinox_model(steps):
     model = eqx.nn.Sequential([eqx.nn.MLP(4, 2, 8, 1, key=jax.random.key(0)), eqx.nn.Dropout(0.0)])
     grad_fn = eqx.filter_grad(lambda model, x: jnp.mean(jax.vmap(model)(x) ** 2))
@@ -155,6 +158,7 @@ def test_linens_own_train_state():
 
 
 @pytest.mark.parametrize("library", ["orbax", "flax"])
+@pytest.mark.sweep
 def test_a_state_saved_mid_window_resumes_bit_for_bit(library, tmp_path):
     scale = jaxaccum.DynamicLossScale(growth_interval=1)
     tx = GradientAccumulation(ADAMW, 4, loss_scale=scale, handlers=[optax.trace(0.5)])
@@ -182,6 +186,7 @@ def test_a_report_outlives_a_donated_state():
 
 @pytest.mark.parametrize("seen", [4, 6])
 @pytest.mark.parametrize("mean", [True, False])
+@pytest.mark.sweep
 def test_a_run_of_multisteps_goes_on_after_conversion(seen, mean):
     inner = optax.sgd(optax.linear_schedule(0.1, 0.01, 3), momentum=0.9)
     old, batches = optax.MultiSteps(inner, 4, use_grad_mean=mean), split(token_batch(24), 2)

@@ -28,7 +28,7 @@ loss_and_grads = jax.jit(jax.value_and_grad(token_loss))
 
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
-@pytest.mark.slow
+@pytest.mark.sweep
 def test_equals_the_large_batch_with_one_compilation(name):
     optimizer, traces = OPTIMIZERS[name](), []
     tx = GradientAccumulation(optimizer, 3)

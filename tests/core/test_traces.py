@@ -36,6 +36,7 @@ def mindspore_optimizer(name, learning_rate, **options):
 
 
 @pytest.mark.parametrize("name", trace_names("mindspore"))
+@pytest.mark.sweep
 def test_mindspore(name):
     trace = load_trace(name)
     steps = trace["config"]["n"]
@@ -53,6 +54,7 @@ def test_mindspore(name):
 
 
 @pytest.mark.parametrize("name", trace_names("torch_scaler"))
+@pytest.mark.sweep
 def test_torch_grad_scaler(name):
     trace = load_trace(name)
     config = trace["config"]

@@ -39,11 +39,13 @@ ZERO, ONE = jnp.zeros(()), jnp.ones(())
         pytest.param([np.inf, 1, 2], 3, {"nonfinite": "skip_microbatch"}, -1.5, id="skip one"),
     ],
 )
+@pytest.mark.sweep
 def test_result(grads, steps, options, expected, jit):
     assert run_scalar(grads, steps, jit=jit, **options)[0] == pytest.approx(expected)
 
 
 @pytest.mark.parametrize("seed", range(6))
+@pytest.mark.sweep
 def test_random_runs_match_a_float64_model(seed):
     rng = np.random.default_rng(seed)
     policy, steps = POLICIES[1 + seed % 2], int(rng.integers(1, 6))

@@ -29,7 +29,6 @@ def in_bfloat16(params, batch):
     return jnp.mean(predict(params, x).astype(jnp.float32) ** 2)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("loss_fn", "options", "cause", "words"),
     [
@@ -45,6 +44,7 @@ def in_bfloat16(params, batch):
         (lambda p, b: token_loss(p, b) * jnp.nan, {}, "nonfinite", "not finite"),
     ],
 )
+@pytest.mark.sweep
 def test_the_verdict_names_the_cause(loss_fn, options, cause, words, capsys):
     verdict = check_equivalence(loss_fn, PARAMS, BATCH, **options)
     printed = capsys.readouterr().out
@@ -81,7 +81,8 @@ def need(size):
 
 
 @pytest.mark.parametrize("budget", [3e6, 2e7])
-@pytest.mark.slow
+@pytest.mark.on_cpu
+@pytest.mark.sweep
 def test_the_suggestion_is_the_largest_that_fits_with_headroom(budget, capsys, monkeypatch):
     compilations, measure = [], memory.compiled_bytes
     monkeypatch.setattr(memory, "compiled_bytes", lambda c: compilations.append(1) or measure(c))

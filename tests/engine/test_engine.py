@@ -94,7 +94,7 @@ def after_the_large_batch():
 @pytest.mark.parametrize("step", [by_train_step, by_backward, by_cotangent, by_schedule])
 @pytest.mark.parametrize("microbatch_size", [None, 6])
 @pytest.mark.parametrize("kind", [None, "Auto", "Explicit"])
-@pytest.mark.slow
+@pytest.mark.sweep
 def test_every_way_of_stepping_equals_the_large_batch(kind, microbatch_size, step):
     engine = scaled_engine(kind, microbatch_size)
     state = engine.init(mlp_params())
@@ -106,6 +106,7 @@ def test_every_way_of_stepping_equals_the_large_batch(kind, microbatch_size, ste
 
 @pytest.mark.parametrize("microbatch_size", [None, 6])
 @pytest.mark.parametrize("kind", [None, "Auto", "Explicit"])
+@pytest.mark.sweep
 def test_fit_and_its_evaluation_equal_the_large_batch(kind, microbatch_size):
     engine = scaled_engine(kind, microbatch_size)
     options = {"eval_loader": split(BATCH, 9), "progress": False}
@@ -128,6 +129,7 @@ def test_with_a_mesh_gradients_are_reduced_only_when_the_window_closes():
 
 
 @pytest.mark.parametrize("on_mesh", [False, True])
+@pytest.mark.sweep
 def test_the_step_compiles_once_and_donates_only_its_own_state(on_mesh):
     traces, params = [], mlp_params()
     tx = GradientAccumulation(SGD, 2, mesh=make_mesh(2) if on_mesh else None)
@@ -181,7 +183,7 @@ def statistics(state):
 
 @pytest.mark.parametrize("options", ["plain", "everything"])
 @pytest.mark.parametrize("library", ["function", "nnx", "linen", "equinox"])
-@pytest.mark.slow
+@pytest.mark.sweep
 def test_modes_statistics_and_dropout(library, options):
     plain = options == "plain"
     tx = GradientAccumulation(
@@ -221,6 +223,7 @@ def test_an_nnx_model_trains_as_in_a_hand_written_loop():
 
 
 @pytest.mark.parametrize("library", ["function", "nnx", "linen", "equinox"])
+@pytest.mark.sweep
 def test_frozen_parameters_do_not_move_and_have_no_buffer(library):
     first_layer = lambda path: path.startswith(("w1", "first/", "Dense_0/"))
     frozen = {"w1": True, "b1": False, "w2": False} if library == "function" else first_layer

@@ -47,7 +47,7 @@ def copies():
 
 
 @pytest.mark.parametrize("save_frozen", [True, False])
-@pytest.mark.slow
+@pytest.mark.sweep
 def test_the_base_is_the_callers_own_array_throughout(tmp_path, save_frozen):
     model = lora()
     engine, base, before = engine_for(model), jax.tree.leaves(model.kernel)[0], copies()
@@ -179,6 +179,7 @@ class EquinoxMasked(eqx.Module):
 
 
 @pytest.mark.parametrize("library", ["function", "nnx", "linen", "equinox"])
+@pytest.mark.sweep
 def test_a_dict_of_inputs_as_keywords(library):
     model = {
         "function": lambda w, *, input_ids, attention_mask: w * input_ids * attention_mask,

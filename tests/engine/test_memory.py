@@ -44,11 +44,15 @@ class Seeing(jaxaccum.Hook):
     ],
     ids=str,
 )
+@pytest.mark.on_cpu
+@pytest.mark.sweep
 def test_gradients_go_straight_into_the_buffer(options):
     assert scratch(make_engine(**options)) < 0.4
 
 
 @pytest.mark.parametrize("coupled", [False, True])
+@pytest.mark.on_cpu
+@pytest.mark.sweep
 def test_several_terms_and_coupled_rows_are_added_in_place_too(coupled):
     terms = lambda y: {"a": Mean(y.sum(), y.size), "b": Mean(y[:, 0].sum(), len(y))}
     engine = Engine(blocks, optax.adamw(1e-3), terms, microbatch_size=2, coupled=coupled)
@@ -58,6 +62,7 @@ def test_several_terms_and_coupled_rows_are_added_in_place_too(coupled):
 @pytest.mark.parametrize(
     "options", [{"hooks": [Seeing()]}, {"transform": {"nonfinite": "skip_microbatch"}}]
 )
+@pytest.mark.on_cpu
 def test_what_needs_a_whole_gradient_pays_for_one(options):
     assert scratch(make_engine(**options)) >= 1
 
@@ -71,6 +76,7 @@ def test_a_bfloat16_buffer_is_rounded_once_per_batch():
     assert_close(state.params, -1024)
 
 
+@pytest.mark.on_cpu
 def test_accumulating_decides_nothing_and_a_whole_step_one_thing():
     engine = make_engine(
         {"nonfinite": "skip_microbatch"}, hooks=[jaxaccum.EMA()], microbatch_size=2
@@ -80,8 +86,8 @@ def test_accumulating_decides_nothing_and_a_whole_step_one_thing():
     assert waits(compiled_text(jax.jit(engine.train_step), state, BATCH)) == 1
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("devices", [0, 2])
+@pytest.mark.sweep
 def test_the_breakdown_is_per_device_and_needs_only_shapes(devices):
     mesh = make_mesh(devices) if devices else None
     engine = make_engine({"mesh": mesh})

@@ -57,6 +57,7 @@ def new_engine(optimizer=None, nonfinite=None, **options):
 
 
 @pytest.mark.parametrize("microbatch_size", [None, 3])
+@pytest.mark.sweep
 def test_each_metric_has_its_own_denominator(microbatch_size):
     engine = new_engine(microbatch_size=microbatch_size, train_metrics=True)
     records = []
@@ -125,6 +126,7 @@ def test_several_optimizers_learning_rates_are_told_apart():
         ({"hooks": [jaxaccum.EarlyStopping(monitor="confusion")]}, "'confusion' is an array"),
     ],
 )
+@pytest.mark.sweep
 def test_bad_metrics(options, message):
     engine, uneven = new_engine(**options), split((LOGITS, (LABELS, MASK)), 12)
     with pytest.raises((ValueError, TypeError), match=message):

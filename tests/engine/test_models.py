@@ -90,12 +90,14 @@ def trained(library, optimizer=None, **options):
     ids=["frozen", "kept"],
 )
 @pytest.mark.parametrize("library", LIBRARIES)
+@pytest.mark.sweep
 def test_layers_that_are_frozen_or_left_alone_stay_in_inference_mode(library, options):
     weight, moved = trained(library, **options)
     assert weight == pytest.approx(0.58, abs=1e-4) and not moved
 
 
 @pytest.mark.parametrize("library", LIBRARIES)
+@pytest.mark.sweep
 def test_overriding_a_normalisation_layer_warns_once(library):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
@@ -170,6 +172,7 @@ class NnxSowing(nnx.Module):
 
 
 @pytest.mark.parametrize("start", ["linen batch", "linen variables", "nnx", "nnx after a call"])
+@pytest.mark.sweep
 def test_a_model_that_sows_values_trains(start):
     model, given = NnxSowing() if "nnx" in start else LinenSowing(), {}
     if start == "nnx after a call":
@@ -211,6 +214,7 @@ def test_schedule_free_optimizers_are_evaluated_at_their_average(optimizer):
 
 @pytest.mark.parametrize("devices", [0, 1])
 @pytest.mark.parametrize("microbatch_size", [None, 1])
+@pytest.mark.sweep
 def test_an_empty_batch_adds_nothing(microbatch_size, devices):
     mesh = make_mesh(1) if devices else None
     tx = GradientAccumulation(optax.sgd(1.0), 3, mesh=mesh)

@@ -41,6 +41,7 @@ def by_backward(engine, state, batch):
         ([], None, 0, by_backward),
     ],
 )
+@pytest.mark.sweep
 def test_a_total_without_a_count_enters_the_window(hooks, nonfinite, devices, step):
     mesh = make_mesh(devices) if devices else None
     tx = GradientAccumulation(optax.sgd(1.0), 2, nonfinite=nonfinite, mesh=mesh)

@@ -121,6 +121,7 @@ def test_early_stopping_starts_afresh_on_another_metric(tmp_path):
 
 
 @pytest.mark.parametrize("steps", [1, 2])
+@pytest.mark.sweep
 def test_another_frozen_is_named_and_has_a_way_on(steps, tmp_path):
     tx, model = GradientAccumulation(optax.sgd(1.0, 0.0), steps), lambda p, x: (p["a"] + p["b"]) * x
     first, second = (Engine(model, tx, jnp.sum, frozen=x) for x in (lambda p: p == "b", None))
@@ -133,6 +134,7 @@ def test_another_frozen_is_named_and_has_a_way_on(steps, tmp_path):
 
 
 @pytest.mark.parametrize("optimizer", [optax.sgd(0.1), optax.adam(0.1)])
+@pytest.mark.sweep
 def test_only_an_infinity_that_is_new_stops_the_saving(optimizer, tmp_path):
     engine = Engine(lambda bias, x: jax.nn.log_softmax(bias)[0] * x, optimizer, jnp.sum)
     fit(engine, np.array([0, 0, -np.inf]), tmp_path)
@@ -143,6 +145,7 @@ def test_only_an_infinity_that_is_new_stops_the_saving(optimizer, tmp_path):
 
 
 @pytest.mark.parametrize("dtype", [jnp.uint4, jnp.int4, jnp.float8_e4m3fn])
+@pytest.mark.sweep
 def test_a_frozen_base_of_a_small_type_saves_and_resumes(dtype, tmp_path):
     model = lambda p, x: p[0].astype(jnp.float32).sum() * p[1] * x
     engine = Engine(model, optax.sgd(1.0), jnp.sum, frozen=[True, False])

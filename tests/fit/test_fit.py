@@ -39,6 +39,7 @@ def test_two_epochs_equal_the_large_batches(remainder):
 
 
 @pytest.mark.parametrize("steps", [1, 4, lambda updates: updates % 3 + 1])
+@pytest.mark.sweep
 def test_it_stops_at_exactly_so_many_updates_as_a_plain_loop_would(steps):
     engine = token_engine(GradientAccumulation(SGD, steps, nonfinite="skip_window"))
     data = [*DATA[:5], BROKEN, *DATA[5:]]

@@ -38,6 +38,7 @@ def test_it_gives_the_update_of_the_large_batch():
     assert_close(params, optax.tree.add_scale(PARAMS, -0.1, grads))
 
 
+@pytest.mark.on_cpu
 def test_it_saves_the_memory_of_a_gradient():
     step, args = step_of(TX), (PARAMS, TX.init(PARAMS), BATCHES[0])
     assert holds_stack_gradient(step, *args) and scratch(step, *args) > 1
@@ -56,7 +57,7 @@ OPTIONS = {
 
 
 @pytest.mark.parametrize("options", OPTIONS)
-@pytest.mark.slow
+@pytest.mark.sweep
 def test_an_option_of_the_transform(options):
     tx = GradientAccumulation(SGD, **{"steps": 3, **OPTIONS[options]})
     assert_fuses(step_of(tx), PARAMS, tx.init(PARAMS), tolerance=1e-4)
@@ -150,7 +151,7 @@ def _branched(params, state, tokens):
 
 
 @pytest.mark.parametrize("step", [_scanned, _twice, _looped, _branched])
-@pytest.mark.slow
+@pytest.mark.sweep
 def test_a_step_inside_a_larger_one(step):
     assert_fuses(step, PARAMS, TX.init(PARAMS), BATCHES[:5], tolerance=1e-4)
 
@@ -169,7 +170,8 @@ def test_a_fused_step_under_scan_and_vmap():
 
 
 @pytest.mark.parametrize("shares_backward_pass", [True, False])
-@pytest.mark.slow
+@pytest.mark.on_cpu
+@pytest.mark.sweep
 def test_two_optimizers(shares_backward_pass):
     other = GradientAccumulation(optax.adam(0.01, eps=1e-3), 2)
     grad_fn = jax.grad(loss_and_count, has_aux=True)
@@ -250,6 +252,6 @@ def test_the_mark_adds_no_operation():
 
 
 @pytest.mark.parametrize("seed", range(8))
-@pytest.mark.slow
+@pytest.mark.sweep
 def test_a_random_step(seed):
     assert fused_error_of(seed) < 1e-4

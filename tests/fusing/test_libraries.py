@@ -34,6 +34,7 @@ def nnx_step(model, optimizer, metrics, x):
 
 
 @pytest.mark.parametrize("inner", [nnx_step, nnx.jit(nnx_step)], ids=["plain", "jitted"])
+@pytest.mark.sweep
 def test_nnx_with_statistics_random_streams_and_metrics(inner):
     def trained(step):
         model = NnxNet()
@@ -81,6 +82,7 @@ def test_nnx_with_scanned_layers():
 
 
 @pytest.mark.parametrize("kind", [train_state.TrainState, jaxaccum.TrainState])
+@pytest.mark.sweep
 def test_linen_with_statistics_and_dropout(kind):
     model = LinenNet()
     variables = model.init(jax.random.key(0), X[0], train=False)
@@ -124,6 +126,7 @@ def test_linen_with_scanned_and_rematerialised_layers():
 
 
 @pytest.mark.parametrize("wrap", [lambda fn: fn, eqx.filter_jit], ids=["plain", "jitted"])
+@pytest.mark.sweep
 def test_equinox_with_leaves_that_are_not_arrays(wrap):
     def step(model, state, x, name):
         grads = eqx.filter_grad(lambda model: jnp.mean(jax.vmap(model)(x) ** 2))(model)

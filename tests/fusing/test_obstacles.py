@@ -40,7 +40,7 @@ TREATMENTS = {
 
 
 @pytest.mark.parametrize("cause", TREATMENTS)
-@pytest.mark.slow
+@pytest.mark.sweep
 def test_a_gradient_that_the_step_uses(cause):
     message = warning_of(step_of(TX, treat=TREATMENTS[cause]))
     assert cause in message and line_of(TREATMENTS[cause]) in message
@@ -78,7 +78,7 @@ MODELS = {
 
 @pytest.mark.parametrize("cause", MODELS)
 @pytest.mark.parametrize("wrap", [lambda fn: fn, jax.checkpoint], ids=["bare", "in checkpoint"])
-@pytest.mark.slow
+@pytest.mark.sweep
 def test_a_model_that_cannot_be_taken_apart(cause, wrap):
     def loss_fn(params, tokens):
         return wrap(MODELS[cause])(params["embedding"][tokens], params["stack"]).sum(), 1

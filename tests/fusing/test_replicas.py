@@ -15,7 +15,7 @@ import jaxaccum
 from jaxaccum import GradientAccumulation, fuse
 from jaxaccum.base import compat
 
-pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error:fuse")]
+pytestmark = pytest.mark.filterwarnings("error:fuse")
 SGD = optax.sgd(0.1)
 KINDS = pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=lambda x: x.name)
 ROWS = np.float32(np.random.default_rng(0).normal(size=(4, 8, 32)))
@@ -47,6 +47,7 @@ def replica_step(tx, mesh, change_count=lambda count: count):
 
 @KINDS
 @pytest.mark.parametrize("shape", [(4,), (2, 2)], ids=str)
+@pytest.mark.sweep
 def test_with_a_mesh(kind, shape):
     mesh = make_mesh(*shape, kind=kind)
     tx = GradientAccumulation(SGD, 4, mesh=mesh)
@@ -58,6 +59,8 @@ def test_with_a_mesh(kind, shape):
     assert [(x.kind, x.in_branch) for x in moves if x.elements > 8] == [("all-reduce", True)]
 
 
+@pytest.mark.on_cpu
+@pytest.mark.slow
 def test_with_a_mesh_it_saves_the_memory_of_a_gradient():
     mesh = make_mesh(4)
     tx = GradientAccumulation(SGD, 4, mesh=mesh)
@@ -67,6 +70,7 @@ def test_with_a_mesh_it_saves_the_memory_of_a_gradient():
     assert scratch(fuse(step), *args) < 1.3  # A CPU's all-reduce does not work in place.
 
 
+@pytest.mark.slow
 def test_a_weight_that_is_changed_outside_per_replica_is_warned_of():
     mesh = make_mesh(4)
     tx = GradientAccumulation(SGD, 4, mesh=mesh)
@@ -76,6 +80,7 @@ def test_a_weight_that_is_changed_outside_per_replica_is_warned_of():
     assert_close(stack, large_batch(ROWS))
 
 
+@pytest.mark.slow
 def test_two_optimizers_with_a_mesh():
     mesh = make_mesh(4)
     tx = GradientAccumulation(SGD, 2, mesh=mesh)
@@ -94,6 +99,7 @@ def test_two_optimizers_with_a_mesh():
 
 @pytest.mark.parametrize("check_vma", [False, True])
 @pytest.mark.parametrize("fused", ["inside", "outside"])
+@pytest.mark.sweep
 def test_with_an_axis_name_in_shard_map(check_vma, fused):
     tx = GradientAccumulation(SGD, 4, axis_name="data")
 
@@ -114,6 +120,7 @@ def test_with_an_axis_name_in_shard_map(check_vma, fused):
     assert_close(step(PARAMS["stack"], ROWS), large_batch(ROWS))
 
 
+@pytest.mark.slow
 def test_with_an_axis_name_in_pmap():
     skip_unless_devices(4)
     tx = GradientAccumulation(SGD, 4, axis_name="data")
@@ -124,6 +131,7 @@ def test_with_an_axis_name_in_pmap():
 
 
 @pytest.mark.parametrize("axes", [(None, "data"), (None, None, "data")], ids=str)
+@pytest.mark.sweep
 def test_sharded_parameters_are_not_gathered(axes):
     mesh, tx = make_mesh(4), GradientAccumulation(SGD, 2)
     params = {
@@ -139,6 +147,7 @@ def test_sharded_parameters_are_not_gathered(axes):
     assert largest(fused) <= largest(plain) < params["stack"].size / 4
 
 
+@pytest.mark.slow
 def test_explicitly_sharded_parameters_are_not_gathered():
     mesh, tx = make_mesh(4, kind=AxisType.Explicit), GradientAccumulation(SGD, 2)
 
@@ -156,6 +165,7 @@ def test_explicitly_sharded_parameters_are_not_gathered():
 
 
 @KINDS
+@pytest.mark.sweep
 def test_the_tiled_loss_on_explicit_axes_names_a_remedy_that_works(kind, recwarn):
     mesh, tx = make_mesh(2, kind=kind), GradientAccumulation(SGD, 2)
     embedding, rows = put(np.ones((9000, 32), np.float32), mesh), put(ROWS[0], mesh, "data")

@@ -19,7 +19,7 @@ def assert_equals_jax_grad(use, w):
 
 
 @pytest.mark.parametrize("seed", range(16))
-@pytest.mark.slow
+@pytest.mark.sweep
 def test_a_random_program(seed):
     assert error_of(seed) < 1e-4
 
@@ -43,12 +43,13 @@ USES = {
 
 
 @pytest.mark.parametrize("use", USES)
-@pytest.mark.slow
+@pytest.mark.sweep
 def test_one_use_of_a_parameter(use):
     assert_equals_jax_grad(USES[use], X[:N])
 
 
 @pytest.mark.parametrize("carry", CARRIES)
+@pytest.mark.sweep
 def test_a_carry_is_taken_for_a_sum_only_if_it_is_one(carry):
     product = with_backward_scan(CARRIES[carry], reverse=False)
     grad_fn = jaxaccum.value_and_grad(lambda w, x: jnp.sin(product(x, w)).sum(), microbatch_size=N)
@@ -80,6 +81,8 @@ MODELS = {
 
 
 @pytest.mark.parametrize("model", MODELS)
+@pytest.mark.on_cpu
+@pytest.mark.sweep
 def test_no_whole_gradient_is_held(model):
     stack, x = jnp.ones((64, 64, 64)), jnp.ones((4, 2, 64))
     loss_fn = lambda stack, x: jnp.mean(MODELS[model](x[0], stack) ** 2)

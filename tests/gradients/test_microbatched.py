@@ -32,8 +32,8 @@ def whole_loss(params, pairs=PAIRS):
     return info_nce(*towers(params, *pairs), params["log_scale"])
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("shared", [False, True])
+@pytest.mark.sweep
 def test_two_towers_with_dropout_a_temperature_and_a_short_last_part(shared):
     def encode(params, x, key, *, rate):
         return predict(params, x * jax.random.bernoulli(key, 1 - rate, x.shape))
@@ -73,6 +73,7 @@ def test_a_sharded_batch(kind):
     assert_close(found, jax.jit(jax.grad(whole_loss))(PARAMS))
 
 
+@pytest.mark.on_cpu
 def test_the_activations_are_those_of_one_micro_batch():
     def encode(w, x):
         for _ in range(4):
@@ -116,7 +117,7 @@ def as_mean(left, right, log_scale):
         (with_temperature, as_mean, AxisType.Auto),
     ],
 )
-@pytest.mark.slow
+@pytest.mark.sweep
 def test_the_engine_trains_and_evaluates_on_the_whole_batch(model, criterion, kind):
     mesh = kind and make_mesh(2, kind=kind)
     tx = jaxaccum.GradientAccumulation(optax.sgd(1.0), 1, mesh=mesh)

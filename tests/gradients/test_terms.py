@@ -78,7 +78,7 @@ def engine_for(criterion, steps=1, mesh=None, **options):
         (with_an_empty_term, {"microbatch_size": 2}),
     ],
 )
-@pytest.mark.slow
+@pytest.mark.sweep
 def test_value_and_grad_and_the_engine_give_the_whole_batchs_gradient(criterion, options):
     if "mesh" in options:
         options = {**options, "mesh": make_mesh(options["mesh"])}
@@ -99,6 +99,7 @@ def test_replicas_share_their_denominators_without_micro_batches():
 
 
 @pytest.mark.parametrize("by_grad", [False, True])
+@pytest.mark.sweep
 def test_a_single_mean_works_across_a_window(by_grad):
     engine = engine_for(one_term, steps=6)
     state = engine.init(mlp_params())
@@ -120,6 +121,7 @@ def test_a_window_takes_a_batch_of_count_zero(criterion):
 
 
 @pytest.mark.parametrize("names", ["a", "ab"])
+@pytest.mark.sweep
 def test_a_batch_that_counts_nothing_gives_zeros_and_no_update(names):
     criterion = lambda outputs, _: {name: Mean(outputs.sum(), 0) for name in names}
     grad_fn = jax.jit(jaxaccum.value_and_grad(loss_of(criterion), microbatch_size=6))

@@ -38,6 +38,7 @@ def accumulating(loss_fn=token_loss, size=2, weight_fn=count_tokens, **options):
 
 
 @pytest.mark.parametrize("seed", range(8))
+@pytest.mark.sweep
 def test_equals_the_whole_batch(seed):
     rng = np.random.default_rng(seed)
     rows, size = int(rng.integers(2, 14)), [1, 2, 3, 4, 5, 7, 13, 50][seed]
@@ -271,6 +272,8 @@ def test_a_key_among_the_parameters_is_refused():
 
 
 @pytest.mark.parametrize("weight_fn", [None, lambda tokens: (tokens > 0).sum()])
+@pytest.mark.on_cpu
+@pytest.mark.sweep
 def test_memory_and_program_are_flat_in_the_batch_and_sums_are_in_place(weight_fn):
     params = {"table": jnp.ones((4096, 64)), "blocks": jnp.ones((16, 64, 64))}
 

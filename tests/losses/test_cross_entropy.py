@@ -63,11 +63,13 @@ def assert_same(actual, expected, tolerance=1e-5):
     ],
     ids=str,
 )
+@pytest.mark.sweep
 def test_equals_optax(options):
     assert_same(gradients(linear_cross_entropy, **options), gradients(reference, **options))
 
 
 @pytest.mark.parametrize("seed", range(3))
+@pytest.mark.sweep
 def test_random_sizes_equal_float64(seed):
     rng = np.random.default_rng(seed)
     tokens, chunk_size, words = map(int, rng.integers([4, 2, 2], [400, 200, 9000]))
@@ -101,6 +103,7 @@ count_labels = lambda labels: (labels != -100).sum()
 
 
 @pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.sweep
 def test_a_tied_embedding_in_micro_batches_with_one_of_pure_padding(transposed):
     labels = np.where(np.arange(4)[:, None] == 3, -100, LABELS)
     table = EMBEDDING.T if transposed else EMBEDDING
@@ -156,6 +159,7 @@ def test_a_frozen_embedding_costs_no_product():
     assert (products(0), products((0, 1))) == (3, 4)
 
 
+@pytest.mark.on_cpu
 def test_memory_stays_flat_at_ten_times_the_tokens():
     def scratch(tokens):
         shapes = jax.eval_shape(lambda: (jnp.ones((tokens, 64)), jnp.ones((32000, 64))))
@@ -243,7 +247,7 @@ def body_and_criterion(library, fn):
 
 
 @pytest.mark.parametrize("library", ["nnx", "linen", "equinox"])
-@pytest.mark.slow
+@pytest.mark.sweep
 def test_as_the_engines_loss(library):
     def trained(fn, **options):
         body, criterion = body_and_criterion(library, fn)

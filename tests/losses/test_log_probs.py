@@ -54,6 +54,7 @@ def largest_error(actual, expected):
 @pytest.mark.parametrize(
     ("seed", "softcap", "chunk_size"), [(0, None, None), (1, 3.0, 7), (2, None, 1)]
 )
+@pytest.mark.sweep
 def test_values_and_gradients_for_any_cotangent(seed, softcap, chunk_size):
     actual = with_gradients(*problem(seed), softcap=softcap, chunk_size=chunk_size)
     assert largest_error(actual, reference(*problem(seed), softcap)) < 1e-5

@@ -30,7 +30,6 @@ import jaxaccum
 from jaxaccum import GradientAccumulation, per_replica
 from jaxaccum.base import compat
 
-pytestmark = pytest.mark.slow
 AUTO, EXPLICIT = AxisType.Auto, AxisType.Explicit
 both_axis_types = pytest.mark.parametrize("kind", [AUTO, EXPLICIT], ids=["auto", "explicit"])
 MOMENTUM = optax.sgd(0.1, momentum=0.9)
@@ -75,6 +74,7 @@ def assert_same_sharding(tree, like):
 
 @both_axis_types
 @pytest.mark.parametrize("specs", [P(), FSDP, TENSOR_PARALLEL], ids=["data", "fsdp", "tensor"])
+@pytest.mark.sweep
 def test_without_mesh_any_sharding_is_right_and_the_buffer_keeps_it(specs, kind):
     mesh = make_mesh(2, 2, kind=kind)
 
@@ -103,6 +103,7 @@ def test_without_mesh_any_sharding_is_right_and_the_buffer_keeps_it(specs, kind)
 
 
 @both_axis_types
+@pytest.mark.sweep
 def test_without_mesh_the_rows_of_a_microbatch_stay_spread(kind):
     mesh = make_mesh(4, kind=kind)
     grad_fn = jax.jit(jaxaccum.value_and_grad(token_loss, microbatch_size=8))
@@ -113,6 +114,7 @@ def test_without_mesh_the_rows_of_a_microbatch_stay_spread(kind):
 
 
 @both_axis_types
+@pytest.mark.sweep
 def test_a_sharded_batch_is_split_into_the_same_microbatches(kind):
     mesh, x = make_mesh(4, kind=kind), np.arange(20.0, dtype=np.float32)
     loss_fn = lambda w, x: w * x.max()
@@ -127,6 +129,7 @@ def test_a_sharded_batch_is_split_into_the_same_microbatches(kind):
     ids=["replicas", "uneven replicas"],
 )
 @pytest.mark.parametrize("way", ["mesh", "pmap"])
+@pytest.mark.sweep
 def test_two_replicas(grads, weights, expected, way):
     options = {"mesh": make_mesh(2)} if way == "mesh" else {"axis_name": "data"}
     tx = GradientAccumulation(optax.sgd(1.0), len(grads), **options)
@@ -141,6 +144,7 @@ def test_two_replicas(grads, weights, expected, way):
 
 @both_axis_types
 @pytest.mark.parametrize(("shape", "specs"), [((4,), P()), ((2, 2), TENSOR_PARALLEL)])
+@pytest.mark.sweep
 def test_mesh_equals_the_large_batch_with_flush_clipping_and_a_scale(shape, specs, kind):
     mesh = make_mesh(*shape, kind=kind)
 
@@ -167,6 +171,7 @@ def test_mesh_equals_the_large_batch_with_flush_clipping_and_a_scale(shape, spec
 
 
 @pytest.mark.parametrize("policy", ["skip_window", "skip_microbatch"])
+@pytest.mark.sweep
 def test_a_nan_on_one_device_gives_one_decision(policy):
     mesh, scale = make_mesh(4), jaxaccum.DynamicLossScale(init_scale=64)
     tx = GradientAccumulation(MOMENTUM, 3, nonfinite=policy, loss_scale=scale, mesh=mesh)
@@ -211,6 +216,7 @@ def rich_loss(params, batch):
 
 @pytest.mark.parametrize("kind", [AUTO, EXPLICIT], ids=["auto", "explicit"])
 @pytest.mark.parametrize("shape", [(4,), (2, 2)])
+@pytest.mark.sweep
 def test_one_gradient_all_reduce_per_window(shape, kind):
     mesh, size = make_mesh(*shape, kind=kind), sum(x.size for x in rich_params().values())
     params, batch = put(rich_params(), mesh, P()), put(BATCH, mesh, P("data"))
@@ -239,6 +245,7 @@ def test_multisteps_does_reduce_on_every_microstep():
 
 
 @pytest.mark.parametrize(("shape", "specs"), [((4,), P()), ((2, 2), TENSOR_PARALLEL)])
+@pytest.mark.sweep
 def test_value_and_grad_joins_outputs_state_and_keys_over_replicas(shape, specs):
     def loss_fn(params, batch, state, key):
         noise = lambda key: jax.random.uniform(key, (len(batch["x"]),))
@@ -281,6 +288,7 @@ def test_statistics_are_per_shard_unless_averaged_and_keys_differ():
     assert len(set(noise.tolist())) == 4
 
 
+@pytest.mark.slow
 def test_a_collective_in_the_loss_is_safe_when_one_shard_is_padding():
     def loss_fn(params, batch, average):
         centre = average(jnp.tanh(params["b1"] + batch["x"][..., :1]).mean())
@@ -298,6 +306,7 @@ def test_a_collective_in_the_loss_is_safe_when_one_shard_is_padding():
 
 
 @pytest.mark.parametrize("check_vma", [False, True])
+@pytest.mark.sweep
 def test_axis_name_inside_a_users_shard_map(check_vma):
     mesh = make_mesh(4)
     tx = GradientAccumulation(MOMENTUM, 3, clip_norm=99, loss_scale=8, axis_name="data")
@@ -338,6 +347,7 @@ def test_value_and_grad_inside_pmap():
 @pytest.mark.parametrize(
     ("before", "after"), [(4, 4), (4, 2), (4, 1), (2, 4), (4, None), (None, 2)]
 )
+@pytest.mark.sweep
 def test_a_mid_window_checkpoint_resumes_on_other_devices(before, after, tmp_path):
     def setup(count):
         mesh = count and make_mesh(count)
@@ -401,6 +411,7 @@ def reduced_twice(params, batch):
         ("already summed", lambda: reduced_twice(PARAMS, BATCH)),
     ],
 )
+@pytest.mark.sweep
 def test_traps_are_refused(message, call):
     with pytest.raises(ValueError, match=message):
         call()
@@ -416,6 +427,7 @@ def test_stacked_old_keys_differ_between_replicas_and_microbatches():
     assert len(np.unique(grad_fn(1.0, x, keys)[0][1])) == 8 * 3
 
 
+@pytest.mark.slow
 def test_mesh_with_a_model_axis_that_shards_the_embedding_convolution_and_scan():
     mesh, last = make_mesh(2, 2), P(None, None, "model")
     params = put(rich_params(), mesh, {"table": P("model"), "kernel": last, "blocks": last})

@@ -27,7 +27,7 @@ from runs import token_engine
 import jaxaccum
 from jaxaccum import GradientAccumulation
 
-pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error:fuse")]
+pytestmark = pytest.mark.filterwarnings("error:fuse")
 BATCHES = [token_batch(8, seed) for seed in range(2)]
 MICROBATCHES = [piece for batch in BATCHES for piece in split(batch, 4)]
 ADAM = optax.adam(0.05)
@@ -66,6 +66,7 @@ def parts(tree):
 @pytest.mark.parametrize(
     "name", ["adafactor", "sm3", "lamb", "muon", "prodigy", "lbfgs", "polyak_sgd", "partition"]
 )
+@pytest.mark.sweep
 def test_an_optimizer_gives_the_update_of_the_large_batch(name):
     mesh, optimizer = make_mesh(4), OPTIMIZERS[name]()
     tx = GradientAccumulation(optimizer, 2, mesh=mesh, shard_optimizer=True)
@@ -75,6 +76,7 @@ def test_an_optimizer_gives_the_update_of_the_large_batch(name):
 
 @by_kind
 @pytest.mark.parametrize("steps", [1, 2])
+@pytest.mark.sweep
 def test_fused_with_clipping_and_leaves_that_do_not_divide(kind, steps):
     mesh, start = make_mesh(4, kind=kind), {**mlp_params(), "odd": jnp.ones((3, 5))}
     muon = optax.contrib.muon(0.05, weight_decay=0.1)
@@ -90,6 +92,7 @@ def test_fused_with_clipping_and_leaves_that_do_not_divide(kind, steps):
 
 @by_kind
 @pytest.mark.parametrize("replicas, is_split", [(2, True), (1, True), (1, False)])
+@pytest.mark.sweep
 def test_a_second_axis_keeps_its_share_and_is_not_gathered(kind, replicas, is_split):
     mesh, start = make_mesh(replicas, 2, kind=kind), {"w": np.ones((32, 32), np.float32)}
     options = {"mesh": mesh, "shard_optimizer": is_split, "handlers": [optax.trace(0.5)]}
@@ -102,10 +105,13 @@ def test_a_second_axis_keeps_its_share_and_is_not_gathered(kind, replicas, is_sp
     assert parts(params) == [(16, 32)]
     assert parts((optax.tree.get(state, "mu"), state.handler_states)) == [(16, 32 // replicas)] * 2
     # A device's half of the gradient is summed, and its half of the updates is gathered.
+    if jax.__version_info__[:2] == (0, 11) and mesh.explicit_axes and replicas > 1:
+        pytest.xfail("This JAX gathers over Explicit axes at the edges of a shard_map.")
     sent = sum(move.elements for move in collectives(step, *args))
     assert round(sent / (16 * 32)) == (2 if replicas > 1 else 0)
 
 
+@pytest.mark.slow
 def test_a_window_exchanges_its_gradient_once_and_an_open_one_nothing():
     mesh = make_mesh(4)
     tx = GradientAccumulation(ADAM, 2, mesh=mesh, clip_norm=1.0, shard_optimizer=True)
@@ -118,6 +124,7 @@ def test_a_window_exchanges_its_gradient_once_and_an_open_one_nothing():
     assert gathered == size and sum(move.elements for move in moves) < 2.01 * size
 
 
+@pytest.mark.slow
 def test_flush_and_a_skipped_window():
     mesh, params = make_mesh(2), np.zeros(4, np.float32)
     options = {"mesh": mesh, "shard_optimizer": True, "nonfinite": "skip_window"}
@@ -141,6 +148,7 @@ def fit(engine, params, batches=MICROBATCHES, **options):
 
 
 @by_kind
+@pytest.mark.sweep
 def test_the_engine_and_its_memory_before_allocating(kind):
     engine = engine_on(4, True, kind=kind)
     state = fit(engine, mlp_params())
@@ -150,12 +158,14 @@ def test_the_engine_and_its_memory_before_allocating(kind):
     assert parts(state) == parts(engine.init(mlp_params())) == parts(abstract)
 
 
+@pytest.mark.slow
 def test_in_bfloat16_draws_the_same_noise():
     params, optimizer = optax.tree.cast(mlp_params(), jnp.bfloat16), jaxaccum.in_bfloat16(ADAM)
     whole, parted = (fit(engine_on(2, split, optimizer), params) for split in (False, True))
     assert_identical(parted.params, whole.params)
 
 
+@pytest.mark.slow
 def test_a_checkpoint_resumes_on_other_devices_with_the_option_on_or_off(tmp_path):
     for updates, (devices, is_split) in enumerate([(4, True), (2, True), (0, False), (4, True)], 1):
         engine = engine_on(devices, is_split)
@@ -165,6 +175,7 @@ def test_a_checkpoint_resumes_on_other_devices_with_the_option_on_or_off(tmp_pat
 
 
 @by_kind
+@pytest.mark.sweep
 def test_a_state_that_the_user_split_stays_so(kind, recwarn):
     mesh = make_mesh(2, kind=kind)
     tx, params = GradientAccumulation(optax.sgd(1.0, 0.5), 1, mesh=mesh), on(mesh, jnp.zeros(4))
@@ -176,6 +187,7 @@ def test_a_state_that_the_user_split_stays_so(kind, recwarn):
     assert any("shard_optimizer" in str(x.message) for x in recwarn) == (kind == AxisType.Explicit)
 
 
+@pytest.mark.slow
 def test_without_a_mesh_it_is_an_error():
     with pytest.raises(ValueError, match="needs mesh="):
         GradientAccumulation(ADAM, 2, axis_name="data", shard_optimizer=True)

@@ -23,7 +23,6 @@ from runs import token_engine
 
 import jaxaccum
 
-pytestmark = pytest.mark.slow
 MESH = make_mesh(4)
 on = lambda *spec: NamedSharding(MESH, P(*spec))
 
@@ -37,6 +36,8 @@ def tiled_loss(embedding, hidden, labels, chunk_size=None):
 
 
 @pytest.mark.parametrize("spec", [(), ("data",), (None, "data")])
+@pytest.mark.on_cpu
+@pytest.mark.sweep
 def test_the_tiled_loss_sends_at_most_twice_what_the_plain_one_does(spec):
     args = (
         jax.ShapeDtypeStruct((65536, 1024), jnp.float32, sharding=on(*spec)),
@@ -61,6 +62,7 @@ def test_the_tiled_loss_sends_at_most_twice_what_the_plain_one_does(spec):
 
 
 @pytest.mark.parametrize(("axis", "rows", "each"), [("data", 8, 2), ("data", 6, 6), ("fsdp", 8, 8)])
+@pytest.mark.sweep
 def test_the_engine_splits_a_batch_over_the_mesh_of_its_parameters(axis, rows, each):
     seen, batch = [], token_batch(rows)
 
@@ -77,6 +79,7 @@ def test_the_engine_splits_a_batch_over_the_mesh_of_its_parameters(axis, rows, e
     assert_close(state.params, large_batch(optax.sgd(0.1), mlp_params(), [batch]))
 
 
+@pytest.mark.slow
 def test_memory_from_shapes_is_that_of_the_real_state():
     engine = token_engine(jaxaccum.GradientAccumulation(optax.adam(0.1), 2), hooks=[jaxaccum.EMA()])
     params, batch = jax.device_put(mlp_params(), on("data")), token_batch(8)
@@ -90,6 +93,7 @@ def test_memory_from_shapes_is_that_of_the_real_state():
     assert expected.parts["parameters"] == optax.tree.size(params)  # A quarter, of 4 bytes each.
 
 
+@pytest.mark.slow
 def test_another_name_for_the_data_axis():
     mesh, batch, sgd = Mesh(MESH.devices, ("batch",)), token_batch(8), optax.sgd(0.1)
     options, params = {"mesh": mesh, "mesh_axis": "batch"}, mlp_params()

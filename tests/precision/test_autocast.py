@@ -97,7 +97,7 @@ BODIES = {
 
 @pytest.mark.parametrize("half", HALVES)
 @pytest.mark.parametrize("name", BODIES)
-@pytest.mark.slow
+@pytest.mark.sweep
 def test_products_are_half_and_the_rest_is_float32(name, half):
     if name == "sharded attention":
         skip_unless_devices(2)
@@ -157,6 +157,7 @@ def test_what_is_not_float32_passes_through():
         lambda x, w: jnp.einsum("bi,bi->b", x, x * w[0]),
     ],
 )
+@pytest.mark.sweep
 def test_left_in_full_precision(fn):
     grad_of = lambda fn: jax.jit(jax.value_and_grad(lambda w: fn(X, w).sum()))
     assert "f16" not in grad_of(autocast(fn, jnp.float16)).lower(W).as_text()
@@ -222,6 +223,7 @@ def test_a_full_precision_region_ends():
         lambda h: (h * 1e4) * (h[::-1] * 1e-9),
     ],
 )
+@pytest.mark.sweep
 def test_large_activations_do_not_overflow_float16(middle):
     loss_fn = lambda w: jnp.mean(middle((1000 * X) @ w) @ w)
     half, full = (
@@ -240,6 +242,7 @@ def test_less_is_kept_for_the_backward_pass():
 
 
 @pytest.mark.parametrize("form", ["loss", "model", "method", "partial"])
+@pytest.mark.sweep
 def test_nnx_updates_statistics_and_streams_in_place(form):
     mean_square = lambda y: jnp.mean(y**2)
     wrap = lambda fn: autocast(fn, jnp.float16)
@@ -262,7 +265,7 @@ def test_nnx_updates_statistics_and_streams_in_place(form):
 
 @pytest.mark.parametrize("half", HALVES)
 @pytest.mark.parametrize("library", ["nnx", "linen", "equinox"])
-@pytest.mark.slow
+@pytest.mark.sweep
 def test_models_with_dropout_and_batchnorm(library, half):
     key = jax.random.key(0)
     fresh = lambda state: jax.tree.map(jnp.copy, state)

@@ -37,7 +37,7 @@ def pushed(tx, params, updates):
 
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
-@pytest.mark.slow
+@pytest.mark.sweep
 def test_an_optimizer_stays_close_to_its_float32_run(name):
     optimizer, grad_fn = OPTIMIZERS[name](), jax.value_and_grad(loss_fn)
     exact, _ = trained(optimizer, widened(START), 12, grad_fn)
@@ -125,6 +125,7 @@ def test_the_moments_are_sharded_like_their_parameters():
 
 @pytest.mark.filterwarnings("error:fuse")
 @pytest.mark.parametrize("way", ["fused", "engine"])
+@pytest.mark.sweep
 def test_with_float16_a_skipped_window_changes_nothing_and_a_resumed_run_is_the_same(way, tmp_path):
     scale = jaxaccum.DynamicLossScale(2**22, 2, 2**-14)
     tx = GradientAccumulation(

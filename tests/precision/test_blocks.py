@@ -118,7 +118,7 @@ def assert_near_the_yardstick(program, half, w, x, exact):
 
 @halves
 @pytest.mark.parametrize("block", [llama, gpt2, gru, experts, convolutional])
-@pytest.mark.slow
+@pytest.mark.sweep
 def test_a_block_at_4096_positions_with_large_activations(block, half):
     w, x = inputs()
     assert_near_the_yardstick(block, half, w, 300 * x, in_float32(block))
@@ -138,7 +138,7 @@ STEPS = [
 
 
 @pytest.mark.parametrize("seed", range(8))
-@pytest.mark.slow
+@pytest.mark.sweep
 def test_random_element_wise_programs_between_products(seed):
     def program(r, w, x):
         rng = np.random.default_rng(seed)
