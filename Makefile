@@ -1,19 +1,26 @@
-# Each target sets up what it needs in $(VENV), with the versions in constraints/$(STACK).txt. The
-# default is the newest stack for that Python. For Colab's:
-#   make test VENV=.venv-colab PYTHON=python3.13 STACK=colab
+# Each target sets up what it needs in $(VENV). Where $(PYTHON) has JAX already, as on Colab and
+# Kaggle, it builds on those packages, and so uses their accelerator. Elsewhere it installs the
+# versions in constraints/$(STACK).txt. For another stack:
+#   make test STACK=newest VENV=.venv-newest PYTHON=python3.13
 PYTHON ?= python3
 VENV ?= .venv
-STACK ?= $(shell $(PYTHON) -c 'import sys; print("0.10" if sys.version_info < (3, 12) else "0.12")')
-PIP_FLAGS ?= -c constraints/$(STACK).txt
+OWN_JAX := $(shell $(PYTHON) -m pip list --format=freeze 2>/dev/null | grep '^jax==')
+PINNED := $(shell $(PYTHON) -c 'import sys; print("kaggle" if sys.version_info < (3, 12) else "colab")')
+STACK ?= $(if $(OWN_JAX),own,$(PINNED))
+ifeq ($(STACK),own)
+VENV_FLAGS := --system-site-packages
+PINS ?= $(OWN_JAX)
+else
+PINS ?= -c constraints/$(STACK).txt
+endif
+
 NOTEBOOKS ?= $(sort $(wildcard notebooks/*.ipynb))
 MARKS ?= not slow
+CHIPS ?= T4 A100
 BIN := $(VENV)/bin
-INSTALL := $(BIN)/python -m pip install --quiet $(PIP_FLAGS) --editable
-
-# The chips' compilers take 2 GB for each stack, so they get environments of their own.
-CHIPS_VENV ?= .venv-chips
-CHIPS_READY := $(foreach stack,colab 0.10 0.12,$(CHIPS_VENV)-$(stack)/.ready)
-CHIPS_TEST := bin/python -m pytest -q -n 2 --dist worksteal chips $(ARGS)
+# Colab's Python has no ensurepip, so the environment is filled by the pip outside it.
+PIP := $(PYTHON) -m pip --python $(BIN)/python
+INSTALL := $(PIP) install --quiet
 
 .PHONY: demo test test-all test-loaders test-gpu test-oldest-orbax test-latest docs lint bench \
 	bench-gpu notebooks chips test-chips test-tpu
@@ -23,10 +30,10 @@ demo: $(VENV)/.base
 
 # The tests mostly wait for XLA, so its cache makes a second run faster.
 test: export JAX_COMPILATION_CACHE_DIR ?= $(abspath $(VENV))/compiled
-test: $(VENV)/.with-test
+test: $(VENV)/.with-test $(VENV)/.flax
 	$(BIN)/python -m pytest -q -n 2 --dist worksteal -m "$(MARKS)" $(ARGS)
 
-# Runs the slow tests too.
+# Runs the slow tests, and every case of the sweeps.
 test-all:
 	$(MAKE) test MARKS=
 
@@ -40,22 +47,22 @@ test-gpu: $(VENV)/.with-cuda
 
 # Runs the tests of checkpoints with the oldest Orbax that pyproject.toml admits.
 test-oldest-orbax: $(VENV)/.with-test
-	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target $(VENV)/oldest-orbax \
+	$(INSTALL) --no-deps --upgrade --target $(VENV)/oldest-orbax \
 		orbax-checkpoint==0.11.26 nest-asyncio==1.6.0
 	PYTHONPATH=$(abspath $(VENV))/oldest-orbax $(MAKE) test ARGS=tests/checkpoints
 
 # Tries what a plain `pip install` gives today. Any release can break this, so CI leaves it out.
 test-latest:
 	rm -rf .venv-latest
-	$(MAKE) demo test-all VENV=.venv-latest PYTHON=$$(.ci/recent-python) PIP_FLAGS=
+	$(MAKE) demo test-all VENV=.venv-latest PYTHON=$$(.ci/recent-python) STACK=newest PINS=
 
-docs: $(VENV)/.with-test
+docs: $(VENV)/.with-test $(VENV)/.flax
 	$(BIN)/python docs/reference.py
 
 lint: $(VENV)/.with-lint
-	$(BIN)/ruff check .
-	$(BIN)/ruff format --check .
-	$(BIN)/mypy
+	$(BIN)/python -m ruff check .
+	$(BIN)/python -m ruff format --check .
+	$(BIN)/python -m mypy
 
 bench: $(VENV)/.base
 	$(BIN)/python -m benchmarks $(ARGS)
@@ -63,41 +70,40 @@ bench: $(VENV)/.base
 bench-gpu: $(VENV)/.with-cuda
 	$(BIN)/python -m benchmarks.gpu $(ARGS)
 
-# Compiles for GPUs and TPUs that need not be there. This needs Linux on x86-64.
-chips: $(CHIPS_READY) $(CHIPS_VENV)-colab/.tpu $(CHIPS_VENV)-0.12/.tpu
-	$(CHIPS_VENV)-colab/bin/python -m chips T4 A100 v5e $(ARGS)
-	$(CHIPS_VENV)-0.10/bin/python -m chips T4 $(ARGS)
-	$(CHIPS_VENV)-0.12/bin/python -m chips T4 A100 v5e $(ARGS)
+# These compile for GPUs and TPUs that need not be there. They need Linux on x86-64.
+WITH_COMPILER := PYTHONPATH=$(abspath $(VENV))/gpu-compiler $(BIN)/python
+chips: $(VENV)/.gpu-compiler $(if $(filter v5e,$(CHIPS)),$(VENV)/.with-tpu)
+	$(WITH_COMPILER) -m chips $(CHIPS) $(ARGS)
 
-test-chips: $(CHIPS_READY)
-	$(CHIPS_VENV)-colab/$(CHIPS_TEST) --chips T4
-	$(CHIPS_VENV)-colab/$(CHIPS_TEST) --chips A100 -k test_fuse
-	$(CHIPS_VENV)-0.10/$(CHIPS_TEST) --chips T4
-	$(CHIPS_VENV)-0.12/$(CHIPS_TEST) --chips T4
+test-chips: $(VENV)/.with-test $(VENV)/.gpu-compiler
+	$(WITH_COMPILER) -m pytest -q -n 2 --dist worksteal chips --chips T4 $(ARGS)
 
-test-tpu: $(CHIPS_VENV)-colab/.tpu
-	$(CHIPS_VENV)-colab/$(CHIPS_TEST) --chips v5e
+test-tpu: $(VENV)/.with-test $(VENV)/.with-tpu
+	$(BIN)/python -m pytest -q -n 2 --dist worksteal chips --chips v5e $(ARGS)
 
 # Runs the notebooks and rewrites their outputs.
-notebooks: $(VENV)/.with-notebooks
-	$(BIN)/jupyter-execute --inplace --timeout=300 $(NOTEBOOKS)
+notebooks: $(VENV)/.with-notebooks $(VENV)/.flax
+	$(BIN)/python -c 'from nbclient.cli import main; main()' --inplace --timeout=300 $(NOTEBOOKS)
 
 $(VENV)/.base: pyproject.toml $(wildcard constraints/*.txt)
-	$(PYTHON) -m venv $(VENV)
-	$(INSTALL) .
+	$(PYTHON) -m venv --without-pip $(VENV_FLAGS) $(VENV)
+	$(INSTALL) $(PINS) --editable .
 	@touch $@
 
 $(VENV)/.with-%: $(VENV)/.base
-	$(INSTALL) ".[$*]"
+	$(INSTALL) $(PINS) --editable ".[$*]"
 	@touch $@
 
-# The GPU's compiler needs ptxas, but no other part of CUDA.
-$(CHIPS_VENV)-%/.ready: pyproject.toml constraints/%.txt
-	python=$$(.ci/recent-python) && $$python -m venv $(@D)
-	$(@D)/bin/python -m pip install --quiet -c constraints/$*.txt --editable . \
-		jax-cuda12-plugin nvidia-cuda-nvcc-cu12 pytest pytest-xdist
+# Colab's own Flax fails with its JAX. The pins keep a later one from replacing that JAX.
+$(VENV)/.flax: $(VENV)/.base
+	$(BIN)/python -c 'import flax.nnx' 2>/dev/null || $(INSTALL) $(PINS) --upgrade flax
 	@touch $@
 
-$(CHIPS_VENV)-%/.tpu: $(CHIPS_VENV)-%/.ready
-	$(@D)/bin/python -m pip install --quiet -c constraints/$*.txt "jax[tpu]"
+# The compiler needs ptxas, but no other part of CUDA. It has a folder of its own, because JAX
+# would otherwise look for a GPU in every process.
+CUDA := $(if $(filter kaggle,$(STACK)),12,13)
+$(VENV)/.gpu-compiler: $(VENV)/.base
+	$(INSTALL) -c constraints/common.txt --upgrade --target $(VENV)/gpu-compiler \
+		jax-cuda$(CUDA)-plugin==$$($(BIN)/python -c 'import jaxlib; print(jaxlib.__version__)') \
+		nvidia-cuda-nvcc$(if $(filter 12,$(CUDA)),-cu12)
 	@touch $@
