@@ -119,30 +119,28 @@ class Engine(StepwiseEngine):
         """Trains for so many epochs or updates, whichever ends first. `state` is donated.
 
         If an exception or Ctrl-C ends the run, the exception has the latest `state` and `history`
-        as attributes. Ctrl-C and SIGTERM also save a checkpoint first.
+        as attributes. With a `checkpoint_dir`, the run is saved first, also on SIGTERM.
 
         Args:
             state: The state to start from.
             loader: An iterable of micro-batches, `windows` over one, or a function from the epoch's
-                number to one. To resume exactly, an epoch must repeat its order.
+                number to one. Its `set_epoch`, or its sampler's, is called before each epoch.
             epochs: The length of the run in epochs. The default is 1, unless `updates` is given.
             updates: Its length in updates, over as many epochs as that takes.
             remainder: As for `windows`. The default is `"flush"`.
             eval_loader: Evaluated after each epoch, and at the end.
             eval_every: Evaluates after so many updates instead of after each epoch.
             callback: Gets a dict of numbers for each closed window and for each evaluation.
-            checkpoint_dir: A folder for checkpoints, which are written in the background. If it
-                holds one, the run resumes from there, and `epochs` and `updates` count from its
-                original start.
+            checkpoint_dir: A folder for checkpoints. If it holds one, the run resumes from there,
+                and `epochs` and `updates` count from its original start.
             checkpoint_every: The number of updates between checkpoints. One is saved at the end.
             keep_checkpoints: How many of the latest checkpoints to keep. `None` keeps all.
-            save_frozen: With `False`, checkpoints hold only a checksum of each frozen parameter,
-                and resuming with other values there is an error.
+            save_frozen: With `False`, checkpoints hold only a checksum of each frozen parameter.
             keep_best: Also keeps the checkpoint with the best value of this evaluation metric, such
                 as `"eval_loss"`, for `get_best_model`.
             best_mode: Whether the best value is the `"min"` or the `"max"`.
             max_consecutive_skips: Raises `FloatingPointError` after so many skipped windows in a
-                row. `None` never does.
+                row, or if all of a shorter run's were skipped. `None` never does.
             progress: Whether to show a progress bar.
 
         Returns:
@@ -150,8 +148,8 @@ class Engine(StepwiseEngine):
 
         Raises:
             FloatingPointError: After `max_consecutive_skips` skipped windows in a row.
-            CheckpointError: If the folder cannot be used, its checkpoint does not fit, or a save
-                fails.
+            CheckpointError: If the folder cannot be used, its checkpoint does not fit, `state`
+                has trained further than that, or a save fails.
         """
         arguments.function("callback", callback, optional=True)
         run = Run(
