@@ -8,7 +8,11 @@ import jax
 import jax.numpy as jnp
 
 from jaxaccum.base import compat, trees
+from jaxaccum.base.origins import Frame, Value
 from jaxaccum.base.trees import PyTree
+
+_DRAWS = "random_bits", "random_split"
+_VARYING = {"axis_index", "io_callback", "get"}  # What these give may differ without any input.
 
 
 class Keys(NamedTuple):
@@ -54,6 +58,49 @@ def refuse_keys(params: PyTree, mend: str) -> None:
             raise ValueError(
                 f"{path} is a random key, so every micro-batch would draw the same numbers. Split "
                 f"it off (nnx.split(model, nnx.Param, ...)) and {mend}."
+            )
+
+
+def may_be_key(leaf: object) -> bool:
+    return trees.is_key(leaf) or _is_pairs(leaf)
+
+
+def refuse_shared_noise(
+    trace: Callable[[PyTree], Frame], batch: PyTree, frame: Frame, *, own: set[int]
+) -> None:
+    """Raises if `frame`, which is `trace(batch)`, draws for each row from a key that never changes.
+
+    The inputs at the positions `own` differ between micro-batches. A draw that keeps its shape with
+    more rows, such as a fixed projection, is shared by the large batch's rows too.
+    """
+
+    def shared_draws(frame: Frame) -> list[Value]:
+        draws = (
+            Value(at, eqn.outvars[0])
+            for at, eqn in frame.everything()
+            if eqn.primitive.name in _DRAWS
+        )
+        return [
+            draw
+            for draw in draws
+            if own.isdisjoint(draw.inputs()) and _VARYING.isdisjoint(draw.primitives())
+        ]
+
+    if not (draws := shared_draws(frame)):
+        return
+    longer = jax.tree.map(lambda x: jnp.concatenate([x, x]) if jnp.ndim(x) else x, batch)
+    try:
+        others = shared_draws(trace(longer))
+    except (TypeError, ValueError):  # It takes only this number of rows, so nothing can be told.
+        return
+    for draw, other in zip(draws, others):
+        if len(draws) != len(others) or draw.atom.aval.shape != other.atom.aval.shape:
+            line = draw.frame.users_line(draw.maker)
+            raise ValueError(
+                f"Random numbers for each row are drawn{f' at {line}' if line else ''} from a key "
+                "that the function closes over or makes itself, so all micro-batches would get the "
+                "same. Pass the key as an argument after the batch. In the Engine, give the model "
+                "an argument named key."
             )
 
 

@@ -10,7 +10,8 @@ from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxaccum.base import trees
-from jaxaccum.parallel.batches import count_rows
+from jaxaccum.data.texts import Dropped
+from jaxaccum.parallel.batches import check_depth, count_rows, with_rows_stacked
 from jaxaccum.parallel.mesh import is_explicit, mesh_of, put
 
 Batch = NewType("Batch", object)  # What a loader gave, once `as_arrays` has made it fit for `jit`.
@@ -19,33 +20,38 @@ Batch = NewType("Batch", object)  # What a loader gave, once `as_arrays` has mad
 def as_arrays(batch: object) -> Batch:
     """A batch as `jit` takes it. Its NumPy arrays are copies, since a loader may refill its own.
 
-    PyTorch tensors and the lists of numbers in a mapping become arrays. A Hugging Face
-    `BatchEncoding` becomes a dict, and text becomes `None`.
+    PyTorch tensors and lists of rows become arrays. A Hugging Face `BatchEncoding` becomes a dict,
+    and text becomes `texts.Dropped`.
     """
-    leaves, structure = jax.tree.flatten(batch)
+    check_depth(batch)
+    leaves, structure = jax.tree.flatten(batch, is_leaf=lambda node: type(node) is list)
     if all(map(_is_plain_array, leaves)):
         # The usual batch takes this short cut, which a small model's micro-step would notice.
         return jax.tree.unflatten(
             structure, [x.copy() if type(x) is np.ndarray else x for x in leaves]
         )
+    return with_rows_stacked(_converted(batch, ()))
 
+
+def _converted(tree: object, outer: trees.Path) -> Any:
     def convert(path: trees.Path, node: object) -> object:
         if isinstance(node, Mapping):
-            return as_arrays(dict(node))
+            return _converted(dict(node), outer + path)
         if _is_list_of_numbers(path, node) and not _is_rectangular(node):
             raise ValueError(
-                f"The rows of batch{jax.tree_util.keystr(path)} differ in length. Pad them to one "
-                "length, for example with the tokenizer's padding=True or with a data collator."
+                f"The rows of batch{jax.tree_util.keystr(outer + path)} differ in length. Pad them "
+                "to one length, for example with the tokenizer's padding=True or with a data "
+                "collator."
             )
         if isinstance(node, jax.Array | jax.ShapeDtypeStruct | int | float):
             return node
         array = np.asarray(node)
         if array.dtype == object and _is_rectangular(array.tolist()):  # As pandas may give it.
             array = np.asarray(array.tolist())
-        return array.copy() if trees.is_numeric(array) else None
+        return array.copy() if trees.is_numeric(array) else Dropped.of(array)
 
     return jax.tree.map_with_path(
-        convert, batch, is_leaf=_is_list_of_numbers, is_leaf_takes_path=True
+        convert, tree, is_leaf=_is_list_of_numbers, is_leaf_takes_path=True
     )
 
 
@@ -54,7 +60,7 @@ def _is_plain_array(x: object) -> bool:
 
 
 def _is_list_of_numbers(path: trees.Path, node: object) -> bool:
-    """Outside a mapping, a list is a pair or is spread into a call."""
+    """In a mapping, such a list is surely a column. Elsewhere `with_rows_stacked` decides."""
     if type(node) is not list or not path or not isinstance(path[-1], jax.tree_util.DictKey):
         return False
     while type(node) is list and node:

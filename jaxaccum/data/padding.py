@@ -8,7 +8,8 @@ import jax
 import numpy as np
 
 from jaxaccum.base import arguments, paths, trees
-from jaxaccum.data.batch import as_arrays
+from jaxaccum.data import texts
+from jaxaccum.data.batch import Batch, as_arrays
 from jaxaccum.parallel.batches import count_rows
 
 
@@ -17,7 +18,7 @@ class Padding:
     """Pads a batch to one of a few lengths, and to a full number of rows.
 
     Give it to the Engine as `padding=`, or call it on a batch in a loop of your own. The update
-    stays the same if the loss and `weight_fn` both ignore what is filled in.
+    stays the same if the loss, and any `weight_fn`, ignore what is filled in.
 
     Attributes:
         fill: The value to pad with, for each array that has a length or marks what counts. An array
@@ -56,7 +57,9 @@ class Padding:
             raise ValueError("Padding needs lengths, rows or both.")
 
     def __call__(self, batch: object) -> Any:
-        batch = as_arrays(batch)
+        return texts.as_none(self._filled(as_arrays(batch)))
+
+    def _filled(self, batch: Batch) -> Batch:
         named = paths.with_names(batch)
         names = [name for name, _ in named]
         if missing := [name for name in self.fill if name not in names]:

@@ -13,6 +13,7 @@ import optax
 from jaxaccum.base import arguments
 from jaxaccum.core.transform import GradientAccumulation
 from jaxaccum.data.remainder import REMAINDERS, Epoch, Item, count_updates
+from jaxaccum.parallel.batches import check_depth
 
 
 class Windows(Generic[Item]):
@@ -36,7 +37,7 @@ class Windows(Generic[Item]):
 
     def __iter__(self) -> Iterator[tuple[Item, bool]]:
         is_held = self.steps > 1 and self.remainder != "carry"
-        batches = map(snapshot, self.loader) if is_held else iter(self.loader)
+        batches = map(_checked_snapshot, self.loader) if is_held else iter(self.loader)
         epoch, taken = Epoch(batches, self.remainder), 0
         while epoch.has_next(opens=None if taken % self.steps else self.steps):
             taken += 1
@@ -82,6 +83,11 @@ def refuse_short_epoch(loader: Iterable[object], length: int, steps: object) -> 
     if not length:
         _refuse_empty(loader, "loader")
     _check_fills_a_window(length, steps)
+
+
+def _checked_snapshot(batch: Item) -> Item:
+    check_depth(batch)
+    return snapshot(batch)
 
 
 def snapshot(batch: Any, *, enters_objects: bool = True) -> Any:

@@ -1,6 +1,7 @@
 """`check_equivalence`: does accumulation give this loss the large batch's gradient?"""
 
 import dataclasses
+import functools
 import math
 
 import jax
@@ -11,6 +12,7 @@ import optax
 from jaxaccum.base import arguments, trees
 from jaxaccum.base.trees import PyTree
 from jaxaccum.gradients.contribution import WeightFn
+from jaxaccum.gradients.inspection import UnweighableError
 from jaxaccum.gradients.loss_function import LossFn, LossFunction
 from jaxaccum.gradients.terms import value_of
 from jaxaccum.gradients.value_and_grad import value_and_grad
@@ -121,9 +123,10 @@ def check_equivalence(
     batches.check_rows(batch)
     rows = batches.count_rows(batch)
     size = max(math.ceil(rows / 4), 1) if microbatch_size is None else microbatch_size
-    grad_fn = value_and_grad(
-        loss_fn, microbatch_size=size, weight_fn=weight_fn, has_aux=has_aux, has_state=has_state
+    in_parts = functools.partial(
+        value_and_grad, loss_fn, microbatch_size=size, has_aux=has_aux, has_state=has_state
     )
+    grad_fn = in_parts(weight_fn=weight_fn)
     if size >= rows:
         raise ValueError(
             f"Micro-batches of {size} rows do not split a batch of {rows}, so there is nothing to "
@@ -137,9 +140,16 @@ def check_equivalence(
         return value_of(loss(loss.inputs(with_trained(trained), batch, args, kwargs)).loss)
 
     plain = jax.jit(jax.value_and_grad(plain_loss))
-    accumulating = jax.jit(lambda x, batch: grad_fn(with_trained(x), batch, *args, **kwargs)[1])
+
+    def accumulating(trained: list[PyTree], batch: PyTree) -> PyTree:
+        try:
+            return grad_fn(with_trained(trained), batch, *args, **kwargs)[1]
+        except UnweighableError:  # The verdict tells how far off such a loss is, and why.
+            by_rows = in_parts(weight_fn=batches.count_rows)
+            return by_rows(with_trained(trained), batch, *args, **kwargs)[1]
+
     with jax.default_matmul_precision("highest"):
-        accumulated = jax.tree.leaves(accumulating(trained, batch))
+        accumulated = jax.tree.leaves(jax.jit(accumulating)(trained, batch))
         whole = plain(trained, batch)
         distances = np.array([_norm(_wide(a) - _wide(b)) for a, b in zip(accumulated, whole[1])])
         norms = np.array([_norm(_wide(x)) for x in whole[1]])

@@ -3,15 +3,13 @@
 import warnings
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxaccum.base import arguments, trees
-from jaxaccum.core.settings import Settings
 from jaxaccum.data.batch import Batch, pooled_rows, split_rows, spread_rows
 from jaxaccum.data.padding import Padding
+from jaxaccum.engine.programs import Programs
 from jaxaccum.engine.state import EngineState
-from jaxaccum.gradients.contribution import WeightFn
 from jaxaccum.parallel.mesh import mesh_of
 
 _SHAPES_WITHOUT_WARNING = 3
@@ -20,12 +18,10 @@ _SHAPES_WITHOUT_WARNING = 3
 class Loading:
     """It runs on the host, and remembers only what it has checked and warned of."""
 
-    def __init__(self, tx: Settings, padding: Padding | None, weight_fn: WeightFn | None) -> None:
+    def __init__(self, programs: Programs, padding: Padding | None) -> None:
         if padding is not None and not isinstance(padding, Padding):
             raise TypeError(f"padding must be a Padding, got {arguments.describe(padding)}.")
-        if padding is not None and weight_fn is None:
-            raise ValueError("padding needs a weight_fn, which must count what is filled in as 0.")
-        self.tx, self.padding, self.weight_fn = tx, padding, weight_fn
+        self.tx, self.padding, self.weigh = programs.setup.tx, padding, programs.weigh
         self.checked_axes: set[int] = set()
         self.shapes: dict[object, set[object]] | None = {}  # None once it has warned.
 
@@ -33,8 +29,8 @@ class Loading:
         if self.padding is None:
             self._count_shape(batch, training)
         else:
-            batch, unpadded = self.padding(batch), batch
-            self._check_weight(unpadded, batch)
+            batch, unpadded = self.padding._filled(batch), batch
+            self._check_weight(unpadded, batch, state)
         if self.tx.mesh is not None and not training:
             return pooled_rows(batch, self.tx.mesh, self.tx.mesh_axis)
         return self._spread(batch, state)
@@ -50,21 +46,25 @@ class Loading:
         devices = mesh_of(state.key)  # It is on the parameters' mesh, if they have one.
         return batch if devices is None else split_rows(batch, devices, self.tx.mesh_axis)
 
-    def _check_weight(self, batch: Batch, padded: Batch) -> None:
+    def _check_weight(self, batch: Batch, padded: Batch, state: EngineState) -> None:
         """Checks the first batch that grows along each axis."""
         pairs = list(zip(jax.tree.leaves(batch), jax.tree.leaves(padded)))
         grown = {i for x, y in pairs for i in range(np.ndim(x)) if x.shape[i] != y.shape[i]}
-        if grown <= self.checked_axes or self.weight_fn is None:
+        if grown <= self.checked_axes:
             return
-        if any(isinstance(x, jax.ShapeDtypeStruct) or trees.is_traced(x) for x, _ in pairs):
+        given = jax.tree.leaves((batch, state.opt_state.micro_step))
+        if any(isinstance(x, jax.ShapeDtypeStruct) or trees.is_traced(x) for x in given):
             return
-        before, after = (
-            float(self.weight_fn(jax.tree.map(jnp.asarray, x))) for x in (batch, padded)
-        )
+        (before, unit), (after, _) = (self.weigh(state, x) for x in (batch, padded))
+        if unit.name == "rows":
+            raise ValueError(
+                "The loss divides by no count, so what padding fills in would enter its mean. Mask "
+                "that in the loss, or give the Engine a weight_fn that counts it as 0."
+            )
         if not np.isclose(before, after, rtol=1e-6):
             raise ValueError(
                 f"Padding changed a batch's weight from {before:g} to {after:g}, so it would "
-                "change the update. Fill with values that weight_fn and the loss ignore."
+                "change the update. Fill with values that the loss and any weight_fn ignore."
             )
         self.checked_axes |= grown
 

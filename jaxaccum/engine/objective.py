@@ -11,15 +11,17 @@ from jaxaccum.base import randomness, trees
 from jaxaccum.base.totals import Mean, Weight
 from jaxaccum.base.trees import PyTree
 from jaxaccum.core.loss_scale import scale_loss
+from jaxaccum.data import texts
 from jaxaccum.engine import hooks
 from jaxaccum.engine.frozen import with_trained
-from jaxaccum.engine.inference import inference_params
+from jaxaccum.engine.inference import inference_variables
 from jaxaccum.engine.models.function import Call, Variables
 from jaxaccum.engine.scoring import ByCriterion, Score, Scoring, as_tuple
 from jaxaccum.engine.setup import Setup
 from jaxaccum.engine.state import EngineState
 from jaxaccum.gradients import loop, model_state
 from jaxaccum.gradients.contribution import Contribution, Inputs, Objective, Outputs, Target
+from jaxaccum.gradients.inspection import Inspected
 from jaxaccum.gradients.microbatched import Applied, apply_in_parts
 from jaxaccum.parallel import batches
 from jaxaccum.parallel.layouts import SINGLE, Layout
@@ -43,13 +45,15 @@ def contribute(
     In training, each replica has its own statistics and keys. Evaluation runs as on one device.
     """
     layout = setup.tx.layout if training else SINGLE
-    params = state.params if training else inference_params(setup.hooks, state)
+    params, carried = (
+        (state.params, state.model_state) if training else inference_variables(setup.hooks, state)
+    )
     size = _rows_at_a_time(setup, batch)
     uses_criterion = isinstance(scoring, ByCriterion)
     # Under `coupled`, every replica scores all replicas' rows, and takes an even part of that.
     pool = layout if setup.coupled and uses_criterion else SINGLE
 
-    def evaluate(given: Inputs) -> Outputs:
+    def on_pool(given: Inputs) -> Outputs:
         own = state._replace(params=with_trained(given.params, params))
         run_model = functools.partial(_run_model, setup, scoring, own, training)
         if setup.coupled and size is not None:
@@ -57,11 +61,29 @@ def contribute(
         else:
             applied = run_model(given.batch, given.state, given.extra)
         score = _score(setup, scoring, own.params, *pool.gathered((applied.outputs, given.batch)))
-        loss, metrics = _even_part(score, pool)
-        return Outputs(loss, metrics, applied.outputs if keep_outputs else None, applied.state)
+        return Outputs(*score, applied.outputs if keep_outputs else None, applied.state)
+
+    is_cut = size is not None and not setup.coupled and batches.count_rows(batch) > size
+    is_alone = not (setup.tx.keeps_buffer or is_cut) and (layout.is_single or setup.coupled)
+    inspected = Inspected(
+        on_pool,
+        finds_counts=uses_criterion and setup.scoring.weight_fn is None,
+        is_split=uses_criterion and training and not is_alone,
+        is_whole=training and is_alone,
+        lengths=setup.scoring.lengths,
+    )
+
+    def evaluate(given: Inputs) -> Outputs:
+        with texts.named_in_errors(batch):
+            outputs = inspected(given)
+        loss, metrics = _even_part(Score(outputs.loss, outputs.metrics), pool)
+        return outputs._replace(loss=loss, metrics=metrics)
 
     def weigh(rows: PyTree) -> Weight:
-        weight = scoring.weigh(pool.gathered(rows))
+        if isinstance(scoring, ByCriterion) and not (training and is_alone):
+            scoring.refuse_unknown_rows(rows)
+        with texts.named_in_errors(batch):
+            weight = scoring.weigh(pool.gathered(rows))
         return weight if pool.is_single else weight / pool.shape[0]
 
     def to_differentiate(loss: jax.Array) -> jax.Array:
@@ -78,7 +100,7 @@ def contribute(
     )
     own_key = model_state.split_streams(randomness.find_keys(state.key), layout)
     key = jax.random.split(own_key)[0]
-    inputs = Inputs(setup.freezing.trained(params), batch, state.model_state, key)
+    inputs = Inputs(setup.freezing.trained(params), batch, carried, key)
     return loop.contribute(objective, inputs, target, layout)
 
 

@@ -20,6 +20,7 @@ class Programs:
         self.evaluate = jax.jit(
             functools.partial(passes.evaluate, setup), static_argnames="keep_outputs"
         )
+        self.weigh = jax.jit(functools.partial(passes.weigh, setup))
         self.backward = _keeping_the_state(passes.backward, setup)
         self.backward_by_grad = _keeping_the_state(passes.backward_by_grad, setup)
         self.train = Donating(steps.train, setup, static_argnames="keep_outputs")

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import inspect
-import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Protocol
 
@@ -16,10 +15,11 @@ import optax
 from jaxaccum.base import arguments, trees
 from jaxaccum.base.totals import Mean, Weight
 from jaxaccum.base.trees import PyTree
+from jaxaccum.data import texts
 from jaxaccum.data.batch import Batch
 from jaxaccum.gradients.contribution import Totals, WeightFn, weigh_with
 from jaxaccum.gradients.terms import Loss, checked_loss
-from jaxaccum.parallel.batches import count_rows
+from jaxaccum.parallel.batches import count_rows, lists_in_mappings
 
 CriterionFn = Callable[..., chex.Numeric | Mean | Mapping[str, Mean]]
 MetricsFn = Callable[..., Mapping[str, chex.Numeric | Mean]]
@@ -55,6 +55,7 @@ class ByCriterion:
     keyword_inputs: bool
 
     def pair(self, batch: Batch) -> Pair:
+        batch = texts.as_none(batch)
         given = batch if self.batch_fn is None else self.batch_fn(batch)
         if self.keyword_inputs and isinstance(given, dict):  # As a Hugging Face collator gives it.
             return Pair({k: x for k, x in given.items() if k != "labels"}, given.get("labels"))
@@ -65,8 +66,22 @@ class ByCriterion:
 
     def weigh(self, batch: Batch) -> Weight:
         if self.weight_fn is None:
-            return count_rows(_part_with_rows(self.pair(batch)))
-        return weigh_with(self.weight_fn, jnp.float32)(batch)
+            rows = _agreed_rows(self.pair(batch))
+            return count_rows(batch) if rows is None else rows
+        return weigh_with(self.weight_fn, jnp.float32)(texts.as_none(batch))
+
+    def lengths(self, batch: Batch) -> set[int]:
+        """What the number of rows might be. A list in a mapping may be one of rows, too."""
+        return _lengths(self.pair(batch)) | set(map(len, lists_in_mappings(batch)))
+
+    def refuse_unknown_rows(self, batch: Batch) -> None:
+        if self.weight_fn is None and _agreed_rows(pair := self.pair(batch)) is None:
+            lengths = sorted(_lengths(pair))
+            found = f"has arrays of the lengths {lengths}" if lengths else "has no array with rows"
+            raise ValueError(
+                f"The batch {found}, so its number of rows is not known. Give the "
+                "Engine a weight_fn that counts what the loss is the mean of."
+            )
 
     def loss(self, params: optax.Params, outputs: PyTree, labels: PyTree) -> Loss:
         result = _call(self.criterion, params, outputs, labels)
@@ -109,7 +124,7 @@ class Unscored:
     """For `forward`, whose batch is just the inputs."""
 
     def inputs(self, inputs: PyTree) -> PyTree:
-        return inputs
+        return texts.as_none(inputs)
 
     def weigh(self, inputs: PyTree) -> Weight:
         return 1
@@ -136,21 +151,13 @@ def _as_pair(batch: object) -> Pair:
     return Pair(*batch)
 
 
-def _part_with_rows(pair: Pair) -> PyTree:
-    """The inputs if they agree on a number of rows, or else the labels."""
-    inputs, labels = ([x for x in jax.tree.leaves(part) if np.ndim(x)] for part in pair)
-    for arrays in inputs, labels:
-        if len(set(map(len, arrays))) == 1:
-            return arrays
-    if not inputs:
-        raise ValueError("The batch has no array with rows to count. Give the Engine a weight_fn.")
-    warnings.warn(
-        "Neither the inputs nor the labels agree on a number of rows, so the length of the first "
-        "input weighs each batch. Give the Engine a weight_fn that counts what the loss is the "
-        "mean of.",
-        stacklevel=2,
-    )
-    return inputs[0]
+def _lengths(tree: PyTree) -> set[int]:
+    return {len(x) for x in jax.tree.leaves(tree) if np.ndim(x)}
+
+
+def _agreed_rows(pair: Pair) -> int | None:
+    """That of the inputs if they agree on a number of rows, or else that of the labels."""
+    return next((min(lengths) for lengths in map(_lengths, pair) if len(lengths) == 1), None)
 
 
 def _call(

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import optax
 
 from jaxaccum.base import arguments, randomness, trees
+from jaxaccum.base.origins import Frame
 from jaxaccum.base.totals import share_of
 from jaxaccum.base.trees import PyTree
 from jaxaccum.gradients.reductions import Joins
@@ -58,7 +59,10 @@ def microbatched(fn: Callable[..., Result], *, microbatch_size: int) -> Callable
             own_params, (args, kwargs) = jax.tree.map(lambda x: x, (params, extra))
             return Applied(fn(own_params, rows, *args, **kwargs), None)
 
-        return apply_in_parts(apply, batch, None, (args, kwargs), size).outputs
+        batches.check_depth(batch)
+        return apply_in_parts(
+            apply, batches.with_rows_stacked(batch), None, (args, kwargs), size
+        ).outputs
 
     return in_parts
 
@@ -84,7 +88,20 @@ def apply_in_parts(
     def on_first(extra: PyTree) -> Applied:
         return apply(batches.take_rows(batch, 0, size), state, extra)
 
-    keys, like = randomness.find_keys(extra, on_first), jax.eval_shape(lambda: on_first(extra))
+    keys = randomness.find_keys(extra, on_first)
+
+    def trace(rows: PyTree) -> tuple[Frame, Applied]:
+        def call(rows: PyTree, state: PyTree, arrays: list[jax.Array]) -> Applied:
+            return apply(rows, state, keys.rebuild(arrays))
+
+        jaxpr, like = jax.make_jaxpr(call, return_shape=True)(rows, state, keys.arrays)
+        return Frame(jaxpr), like
+
+    first = batches.take_rows(batch, 0, size)
+    frame, like = trace(first)
+    if whole > size:
+        own = set(range(len(frame.body.invars)))
+        randomness.refuse_shared_noise(lambda rows: trace(rows)[0], first, frame, own=own)
     kinds = jax.tree.map(
         lambda x: "concat" if x.ndim or not averages_scalars else "mean", like.outputs
     )

@@ -13,6 +13,7 @@ from jaxaccum.base.trees import PyTree
 from jaxaccum.core.buffer import new_buffer, scalar_dtype
 from jaxaccum.gradients import loop, reductions
 from jaxaccum.gradients.contribution import Inputs, Objective, Target, WeightFn, weigh_with
+from jaxaccum.gradients.inspection import Inspected
 from jaxaccum.gradients.loss_function import LossFn, LossFunction
 from jaxaccum.gradients.reductions import Kinds
 from jaxaccum.parallel import batches
@@ -52,7 +53,7 @@ def value_and_grad(
         microbatch_size: The number of rows at a time, over all devices of `mesh`. The last
             micro-batch may be shorter.
         weight_fn: Gives the number of tokens or examples that a micro-batch's loss is the mean of.
-            The default is its number of rows. A loss that is a `Mean` needs none.
+            The default is the count that the loss divides by, or else its number of rows.
         has_aux: Whether `loss_fn` returns `(loss, aux)`.
         aux_reduction: How to join `aux`: `"mean"` (weighted), `"sum"`, `"max"` or `"concat"`, or a
             pytree of these, shaped like `aux` or like a prefix of it. A `Mean` among the outputs
@@ -69,6 +70,10 @@ def value_and_grad(
         A function with the arguments of `loss_fn`, which gives what `loss_fn` would give for the
         whole batch, with the loss as a number, and its gradient. Leaves of `params` that are not
         floating-point get `None`. A batch without rows or without weight gives zeros.
+
+    Raises:
+        ValueError: From that function, if the loss divides by something from the batch that is not
+            one count, or draws for each row from a key that is not among its arguments.
 
     Example:
         >>> loss_fn = lambda w, x: jnp.mean(w * x)
@@ -90,8 +95,9 @@ def value_and_grad(
     def on_one_replica(shared: Inputs, batch: PyTree) -> Mapped:
         floats, with_floats = trees.pick(shared.params, trees.is_inexact)
         floats = layout.as_own([jnp.asarray(x) for x in floats])
+        is_split = not layout.is_single or batches.count_rows(batch) > size
         objective = Objective(
-            evaluate=loss,
+            evaluate=Inspected(loss, finds_counts=is_split and not weight_fn, is_split=is_split),
             weigh=weigh_with(weight_fn, scalar_dtype(floats)) if weight_fn else batches.count_rows,
             microbatch_size=size,
             aux_reduction=aux_reduction,
@@ -112,6 +118,8 @@ def value_and_grad(
         params: optax.Params, batch: PyTree, /, *args: object, **kwargs: object
     ) -> tuple[PyTree, PyTree]:
         inputs = loss.inputs(params, None, args, kwargs)
+        batches.check_depth(batch)
+        batch = batches.with_rows_stacked(batch)
         batches.check_rows(batch)
         is_split = not layout.is_single or batches.count_rows(batch) > size
         if is_split and arguments.has_fp8_statistics((params, inputs.state)):

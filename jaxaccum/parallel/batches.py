@@ -2,6 +2,7 @@
 
 import collections
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +13,9 @@ from jaxaccum.base import arguments, compat, trees
 from jaxaccum.base.trees import PyTree, Tree
 from jaxaccum.parallel import mesh
 
+_MOST_LEVELS = 100
+_NESTING = tuple, list, dict
+
 
 def count_rows(batch: PyTree) -> int:
     """The length that most arrays share. In a tie it is the last one's, as the labels come last."""
@@ -19,8 +23,83 @@ def count_rows(batch: PyTree) -> int:
     return collections.Counter(lengths).most_common(1)[0][0] if lengths else 1
 
 
+def check_depth(batch: object) -> None:
+    """Raises for a batch that JAX would fail on in its own way, such as one that holds itself."""
+    level = [batch]
+    for _ in range(_MOST_LEVELS):
+        parts = (x.values() if isinstance(x, dict) else x for x in level if isinstance(x, _NESTING))
+        if not (
+            level := [
+                *{id(x): x for part in parts for x in part if isinstance(x, _NESTING)}.values()
+            ]
+        ):
+            return
+    raise ValueError(
+        f"The batch is nested more than {_MOST_LEVELS} levels deep, which is the limit."
+    )
+
+
+def _is_in_mapping(path: trees.Path) -> bool:
+    return bool(path) and isinstance(path[-1], jax.tree_util.DictKey)
+
+
+def lists_in_mappings(batch: PyTree) -> list[list[object]]:
+    nodes = jax.tree.leaves_with_path(batch, _is_list_in_mapping, is_leaf_takes_path=True)
+    return [x for path, x in nodes if _is_list_in_mapping(path, x)]
+
+
+def _is_list_in_mapping(path: trees.Path, node: object) -> bool:
+    return type(node) is list and _is_in_mapping(path)
+
+
+def with_rows_stacked(batch: Tree) -> Tree:
+    """Makes an array of each list of rows. A list may as well hold several arrays of rows.
+
+    The other arrays' lengths tell which it is. If they cannot, numbers are rows, and so are the
+    vectors of a list in a mapping.
+    """
+
+    def shape_of(node: object) -> tuple[int, ...] | None:
+        if type(node) is not list:
+            return np.shape(node) if trees.is_numeric(node) else None
+        shapes = set(map(shape_of, node))
+        return (
+            (len(node), *shape)
+            if len(shapes) == 1 and (shape := shapes.pop()) is not None
+            else None
+        )
+
+    def is_even_list(path: trees.Path, node: object) -> bool:
+        return bool(path) and type(node) is list and shape_of(node) is not None
+
+    def is_of_numbers(node: object) -> bool:
+        return not any(map(np.ndim, jax.tree.leaves(node)))
+
+    nodes = jax.tree.leaves(
+        batch, lambda node: type(node) is list and node is not batch and shape_of(node) is not None
+    )
+    others = {len(x) for x in nodes if type(x) is not list and np.ndim(x)}
+    others = others or {len(x) for x in nodes if type(x) is list and is_of_numbers(x)}
+
+    def stacked(path: trees.Path, node: Any) -> object:
+        if type(node) is not list:
+            return node
+        shape, are_numbers = shape_of(node) or (), is_of_numbers(node)
+        as_rows, as_arrays = shape[0] in others, not are_numbers and shape[1] in others
+        if as_rows == as_arrays:
+            as_rows = not others if are_numbers else len(shape) == 2 and _is_in_mapping(path)
+        if not as_rows:
+            return node
+        return (
+            jnp if any(isinstance(x, jax.Array) for x in jax.tree.leaves(node)) else np
+        ).asarray(node)
+
+    return jax.tree.map_with_path(stacked, batch, is_leaf=is_even_list, is_leaf_takes_path=True)
+
+
 def check_rows(batch: PyTree) -> None:
     """Raises unless the batch can be cut: every leaf must have the same first axis."""
+    check_depth(batch)
     leaves = trees.named_leaves(batch, "batch")
     if not leaves:
         raise ValueError(f"The batch is empty: {arguments.describe(batch)} holds no array.")

@@ -5,9 +5,11 @@ from collections.abc import Callable, Sequence
 from typing import ParamSpec, TypeVar
 
 import jax
+from jax.tree_util import Partial
 
-from jaxaccum.base import arguments, randomness
-from jaxaccum.base.trees import PyTree
+from jaxaccum.base import arguments, randomness, trees
+from jaxaccum.base.origins import Frame
+from jaxaccum.base.trees import Arrays, PyTree
 from jaxaccum.parallel.layouts import Mapped, layout_of
 
 P = ParamSpec("P")
@@ -50,14 +52,28 @@ def per_replica(
         raise ValueError(f"batch_argnums must list positions such as (1, 2), got {batch_argnums}.")
 
     def on_one_replica(shared: PyTree, split: list[PyTree]) -> Mapped:
-        own_rows = dict(zip(batch_argnums, split))
+        rows, with_rows = trees.pick(split)
 
-        def call(shared: PyTree) -> PyTree:
-            args, kwargs = shared
+        def call(shared: PyTree, rows: Arrays = rows) -> PyTree:
+            (args, kwargs), own_rows = shared, dict(zip(batch_argnums, with_rows(rows)))
             return fn(*(own_rows.get(position, x) for position, x in enumerate(args)), **kwargs)
 
         keys = randomness.find_keys(shared, call)
-        return Mapped(None, layout.stacked(call(keys.tree_for(layout.index()))))
+        own_keys = keys.folded(layout.index())
+
+        @jax.jit  # So that it is traced only once, to be looked at and to run.
+        def on_rows(rows: Arrays, own_keys: Arrays) -> tuple[Arrays, Partial]:
+            results, rebuild = trees.pick(call(keys.rebuild(own_keys), rows), trees.is_traced)
+            return results, Partial(rebuild)
+
+        def trace(rows: Arrays) -> Frame:
+            return Frame(jax.make_jaxpr(on_rows)(rows, own_keys))
+
+        if layout.shape != (1,):
+            own = set(range(len(rows) + len(own_keys)))
+            randomness.refuse_shared_noise(trace, rows, trace(rows), own=own)
+        results, rebuild = on_rows(rows, own_keys)
+        return Mapped(None, layout.stacked(rebuild(results)))
 
     @functools.wraps(fn, updated=())
     def mapped(*args: P.args, **kwargs: P.kwargs) -> Result:

@@ -1,10 +1,11 @@
+import contextlib
 import warnings
 
 import numpy as np
 import optax
 import pytest
 from helpers import assert_close, large_batch, mlp_params, predict, split, token_batch, token_loss
-from runs import token_engine
+from runs import masked_error, token_engine
 
 import jaxaccum
 from jaxaccum import GradientAccumulation, Padding
@@ -65,6 +66,20 @@ def test_padding_that_cannot_be_right(fill, options, message):
         engine.train_step(engine.init(mlp_params()), DATA[0])
 
 
-def test_padding_needs_a_weight_fn():
-    with pytest.raises(ValueError, match="needs a weight_fn"):
-        jaxaccum.Engine(predict, SGD, np.mean, padding=Padding(FILL, rows=2))
+@pytest.mark.parametrize(
+    ("criterion", "fill", "message"),
+    [
+        (masked_error, FILL, None),
+        (masked_error, {**FILL, "mask": 1}, "changed a batch's weight"),
+        (lambda y, *_: y.mean(), FILL, "divides by no count.*weight_fn"),
+    ],
+)
+def test_without_a_weight_fn_the_losss_own_count_checks_it(criterion, fill, message):
+    options = {
+        "batch_fn": lambda b: (b["x"], (b["y"], b["mask"])),
+        "padding": Padding(fill, lengths=[8], rows=2),
+    }
+    engine = jaxaccum.Engine(predict, GradientAccumulation(SGD, 8), criterion, **options)
+    with pytest.raises(ValueError, match=message) if message else contextlib.nullcontext():
+        state, _ = engine.fit(engine.init(mlp_params()), DATA, progress=False)
+        assert_close(state.params, large_batch(SGD, mlp_params(), [BATCH]))
