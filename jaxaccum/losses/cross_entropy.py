@@ -39,7 +39,8 @@ def linear_cross_entropy(
         labels: Integers of shape `(...)`. One that counts and is outside the vocabulary is an
             error, or under `jit` makes the loss and the gradients NaN.
         weights: Each token's weight in the mean, such as a mask. It broadcasts to `labels`.
-        bias: Added to the logits, with shape `(vocabulary,)`.
+        bias: Added to the logits, with shape `(vocabulary,)`. One of -10,000 or less bans its
+            word, which then gets no soft cap.
         ignore_index: Tokens with this label do not count, like those of weight 0.
         softcap: Makes the logits `softcap * tanh(logits / softcap)`.
         label_smoothing: The share of the target that is spread evenly, as in `optax.smooth_labels`.
@@ -92,7 +93,7 @@ def linear_log_probs(
         hidden: The model's last activations, of shape `(..., width)`.
         embedding: The output embedding, of shape `(vocabulary, width)`. Transpose a Flax kernel.
         labels: Integers of shape `(...)`.
-        bias: Added to the logits, with shape `(vocabulary,)`.
+        bias: As for `linear_cross_entropy`.
         ignore_index: Tokens with this label get 0, and have no gradient.
         softcap: Makes the logits `softcap * tanh(logits / softcap)`.
         chunk_size: As for `linear_cross_entropy`.
@@ -124,7 +125,7 @@ def _log_probs(
     if not labels.size:
         return jnp.zeros(labels.shape, trees.widened(head.hidden))
     found, counts = _of_tokens(tiling, ignore_index, head, labels, 1)
-    log_probs = jnp.where(counts == 0, 0, found.of_label - found.log_sum_exp) * counts
+    log_probs = jnp.where(counts == 0, 0, found.log_prob) * counts
     return log_probs.reshape(labels.shape)
 
 
@@ -145,10 +146,12 @@ def _mean_loss(
     )
 
     def losses(found: Statistics) -> jax.Array:
-        target = found.of_label
+        loss = -found.log_prob
         if smoothing is not None:
-            target = (1 - smoothing) * target + smoothing * found.total / len(head.embedding)
-        return found.log_sum_exp - target + z_loss * jnp.square(found.log_sum_exp)
+            even = found.log_sum_exp - found.total / len(head.embedding)
+            even = jnp.where((smoothing == 0) & jnp.isinf(even), 0, even)  # With a banned word.
+            loss = (1 - smoothing) * loss + smoothing * even
+        return loss + z_loss * jnp.square(found.log_sum_exp)
 
     # The loss of a token without weight is that weight's gradient, so only a NaN is taken out.
     is_harmful = (weights == 0) & ~jnp.isfinite(losses(found))

@@ -24,6 +24,7 @@ Carry = TypeVar("Carry")
 _WORDS_PER_BLOCK = 4096
 # The largest slope that enters a product. float16 then has 38 binary orders below it.
 _LARGEST_SLOPE = 2.0**14
+_BANNING_BIAS = -1e4
 
 
 class Head(NamedTuple):
@@ -36,7 +37,7 @@ class Statistics(NamedTuple):
     """Of each token's logits."""
 
     log_sum_exp: jax.Array
-    of_label: jax.Array
+    log_prob: jax.Array  # Of the label. The difference from `log_sum_exp` would lose a small one.
     total: jax.Array
 
 
@@ -102,7 +103,14 @@ class Tiling:
         logits = self.product(tile.hidden, tile.embedding, (1, 1), tile)
         if tile.bias is not None:
             logits += tile.bias.astype(logits.dtype)
-        return logits if self.softcap is None else self.softcap * jnp.tanh(logits / self.softcap)
+        if self.softcap is None:
+            return logits
+        return jnp.where(_is_banned(tile), logits, self.softcap * jnp.tanh(logits / self.softcap))
+
+
+def _is_banned(tile: Head) -> jax.Array | bool:
+    """A soft cap must not bring such words back."""
+    return False if tile.bias is None else tile.bias <= jnp.asarray(_BANNING_BIAS, tile.bias.dtype)
 
 
 def _wide(head: Head) -> np.dtype:
@@ -139,8 +147,8 @@ class _Running(NamedTuple):
     total: jax.Array
 
 
-def _statistics(tiling: Tiling, head: Head, labels: jax.Array) -> Statistics:
-    def of_chunk(hidden: jax.Array, labels: jax.Array) -> Statistics:
+def _over_all_words(tiling: Tiling, head: Head, labels: jax.Array) -> _Running:
+    def of_chunk(hidden: jax.Array, labels: jax.Array) -> _Running:
         def add_block(so_far: _Running, words: _Span) -> _Running:
             logits = tiling.logits(Head(hidden, *words.take((head.embedding, head.bias))))
             peak = jnp.maximum(so_far.peak, logits.max(axis=1))
@@ -157,39 +165,41 @@ def _statistics(tiling: Tiling, head: Head, labels: jax.Array) -> Statistics:
         # The peak starts finite, so that a block that a bias of -inf rules out gives no NaN.
         zeros, lowest = (_full(labels.shape, x, head) for x in (0, jnp.finfo(_wide(head)).min))
         first = _Running(lowest, zeros, zeros, zeros)
-        last = _over_spans(len(head.embedding), tiling.block_size, add_block, first)
-        return Statistics(last.peak + jnp.log(last.sum_exp), last.of_label, last.total)
+        return _over_spans(len(head.embedding), tiling.block_size, add_block, first)
 
-    def put_chunk(so_far: Statistics, tokens: _Span) -> Statistics:
+    def put_chunk(so_far: _Running, tokens: _Span) -> _Running:
         put = functools.partial(jax.lax.dynamic_update_slice, start_indices=[tokens.start])
         return jax.tree.map(put, so_far, of_chunk(*tokens.take((head.hidden, labels))))
 
     zeros = _full(labels.shape, 0, head)
-    return _over_spans(len(labels), tiling.chunk_size, put_chunk, Statistics(*[zeros] * 3))
+    return _over_spans(len(labels), tiling.chunk_size, put_chunk, _Running(*[zeros] * 4))
 
 
 class _Residuals(NamedTuple):
     head: Head
     labels: jax.Array
-    log_sum_exp: jax.Array
+    peak: jax.Array
+    log_sum: jax.Array  # Of the exponentials of the logits less the peak.
 
 
 def _forward(tiling: Tiling, head: Head, labels: jax.Array) -> tuple[Statistics, _Residuals]:
-    found = _statistics(tiling, head, labels)
-    return found, _Residuals(head, labels, found.log_sum_exp)
+    peak, sum_exp, of_label, total = _over_all_words(tiling, head, labels)
+    log_sum = jnp.log(sum_exp)
+    found = Statistics(peak + log_sum, (of_label - peak) - log_sum, total)
+    return found, _Residuals(head, labels, peak, log_sum)
 
 
 def _backward(tiling: Tiling, kept: _Residuals, slopes: Statistics) -> tuple[Head, None]:
     head = kept.head
     # Products see the slopes at a fixed size. So whatever the loss scale and the number of tokens,
     # float16 neither overflows nor loses the small probabilities of a large vocabulary.
-    sizes = abs(slopes.log_sum_exp) + abs(slopes.of_label) + abs(slopes.total)
+    sizes = abs(slopes.log_sum_exp) + 2 * abs(slopes.log_prob) + abs(slopes.total)
     largest = jax.lax.stop_gradient(jnp.where(sizes.max() == 0, 1, sizes.max()))
     slopes = jax.tree.map(lambda x: x / largest * _LARGEST_SLOPE, slopes)
     unit = largest / _LARGEST_SLOPE
 
     def add_chunk(grads: Head, tokens: _Span) -> Head:
-        hidden, labels, log_sum_exp = tokens.take((head.hidden, kept.labels, kept.log_sum_exp))
+        hidden, labels, peak, log_sum = tokens.take((head.hidden, *kept[1:]))
         slope = jax.tree.map(lambda x: x[:, None], tokens.take(slopes))
         # An ignored token adds nothing, even if it is NaN, as a fully masked row may be.
         counts = (tokens.is_new & (tokens.take(sizes) != 0))[:, None]
@@ -198,10 +208,13 @@ def _backward(tiling: Tiling, kept: _Residuals, slopes: Statistics) -> tuple[Hea
         def add_block(grads: Head, words: _Span) -> Head:
             tile = Head(hidden, *words.take((head.embedding, head.bias)))
             logits = tiling.logits(tile)
-            of_logits = slope.log_sum_exp * jnp.exp(logits - log_sum_exp[:, None]) + slope.total
-            of_logits += jnp.where(words.positions == labels[:, None], slope.of_label, 0)
+            probs = jnp.exp((logits - peak[:, None]) - log_sum[:, None])
+            is_label = words.positions == labels[:, None]
+            of_logits = (
+                slope.log_sum_exp * probs + slope.log_prob * (is_label - probs) + slope.total
+            )
             if tiling.softcap is not None:
-                of_logits *= 1 - jnp.square(logits / tiling.softcap)
+                of_logits *= 1 - jnp.square(jnp.where(_is_banned(tile), 0, logits) / tiling.softcap)
             of_logits = jnp.where(counts & words.is_new, of_logits, 0)
             of_hidden = tiling.product(of_logits, tile.embedding, (1, 0), tile)
             of_words = tiling.product(of_logits, hidden, (0, 0), tile)
@@ -221,5 +234,9 @@ def _backward(tiling: Tiling, kept: _Residuals, slopes: Statistics) -> tuple[Hea
     return trees.cast_like(grads, head), None
 
 
-statistics = jax.custom_vjp(_statistics, nondiff_argnums=(0,))
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def statistics(tiling: Tiling, head: Head, labels: jax.Array) -> Statistics:
+    return _forward(tiling, head, labels)[0]
+
+
 statistics.defvjp(_forward, _backward)

@@ -148,7 +148,7 @@ def test_a_bfloat16_embeddings_gradient_is_added_in_float32():
     narrow = jnp.bfloat16(EMBEDDING)
     state, _ = engine.train_step(engine.init(narrow), (HIDDEN, LABELS))
     expected = jax.jit(jax.grad(reference, 1))(HIDDEN, jnp.float32(narrow), LABELS)
-    assert_same(state.opt_state.buffer * 2 / len(HIDDEN), expected)
+    assert_same(state.opt_state.buffer * 2 / (LABELS != -100).sum(), expected)
 
 
 def test_a_frozen_embedding_costs_no_product():

@@ -100,3 +100,32 @@ def test_bad_labels_and_shapes_and_no_tokens():
     assert all(np.isnan(x).any() for x in grad_fn(embedding, np.array([5, -100])))
     assert all(np.isfinite(x).all() for x in grad_fn(embedding, np.array([4, -100])))
     assert linear_log_probs(hidden[:0], embedding, np.zeros(0, int)).shape == (0,)
+
+
+@pytest.mark.parametrize("ban", [-np.inf, -1e9])
+def test_a_soft_cap_does_not_bring_a_banned_word_back(ban):
+    bias = jnp.full(1000, ban).at[:2].set(0)
+    embedding = jnp.zeros((1000, 2)).at[1, 0].set(1)
+    loss_fn = lambda h, b: jaxaccum.linear_cross_entropy(h, embedding, [0], bias=b, softcap=5)
+    loss, grads = jax.value_and_grad(loss_fn, (0, 1))(jnp.zeros((1, 2)), bias)
+    assert_close((loss, grads), (np.log(2), (np.array([[0.5, 0]]), np.pad([-0.5, 0.5], (0, 998)))))
+
+
+def test_a_traced_smoothing_of_zero_is_none():
+    bias, hidden = jnp.array([0, 0, -np.inf]), jnp.ones((1, 2))
+
+    def loss_fn(hidden, smoothing, bias):
+        return jaxaccum.linear_cross_entropy(
+            hidden, jnp.eye(3, 2), [0], bias=bias, label_smoothing=smoothing
+        )
+
+    grad_fn = jax.value_and_grad(loss_fn)
+    assert_close(jax.jit(grad_fn)(hidden, 0.0, bias), grad_fn(hidden, 0.0, bias))
+    assert_close(jax.jit(jax.grad(loss_fn, 1))(hidden, 0.0, jnp.zeros(3)), 1 / 3)
+
+
+def test_a_sure_token_keeps_its_digits():
+    logits = jnp.array([[-86.0, -100.0]])
+    ours = lambda x: jaxaccum.linear_log_probs(x, jnp.eye(2), [0]).sum()
+    value, grad = jax.value_and_grad(ours)(logits)
+    np.testing.assert_allclose([value, *grad[0]], np.exp(-14) * np.array([-1, 1, -1]), rtol=0.01)
