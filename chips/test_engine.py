@@ -8,7 +8,7 @@ from hlo import waits
 import jaxaccum
 from benchmarks.decoders import Decoder, size_of, with_lora
 from chips import steps
-from chips.compilers import compile_for, compile_lowered
+from chips.compilers import compile_for, compile_lowered, on_one
 
 
 def assert_in_place(chip, total, model):
@@ -62,3 +62,24 @@ def test_memory_compiles_for_the_chip_of_the_shardings(chip):
     memory = engine.memory(*steps.engine_arguments(chip, engine, model))
     assert_in_place(chip, memory.total, model)
     assert memory.parts["parameters"] == 4 * sum(x.size for x in jax.tree.leaves(model.params))
+
+
+@pytest.mark.only("T4")
+@pytest.mark.parametrize("widens", [False, True])
+def test_a_scanned_bfloat16_base_is_not_kept_again_in_float16(chip, widens):
+    def layer(x, weights):
+        base, down, up = weights
+        return jnp.tanh(x @ (base.astype(jnp.float32) if widens else base) + x @ down @ up), None
+
+    engine = jaxaccum.Engine(
+        lambda params, x: jax.lax.scan(layer, x, params)[0],
+        steps.ours(),
+        jnp.mean,
+        autocast=jnp.float16,
+        frozen=[True, False, False],
+    )
+    shapes = ((2048, 2048), jnp.bfloat16), ((2048, 8), jnp.float32), ((8, 2048), jnp.float32)
+    params = [jax.ShapeDtypeStruct((24, *shape), dtype) for shape, dtype in shapes]
+    batch = jax.ShapeDtypeStruct((32, 2048), jnp.float32), None
+    memory = engine.memory(*on_one(chip, (jax.eval_shape(engine.init, params), batch)))
+    assert memory.parts["activations and scratch"] < size_of(params[0]) / 5

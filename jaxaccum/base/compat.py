@@ -1,6 +1,7 @@
 """Every difference between the supported versions of JAX."""
 
-from collections.abc import Callable, Hashable
+import contextlib
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import jax
@@ -99,3 +100,20 @@ def flax_mismatch(needed_by: str) -> ImportError:
         f"does not. Run `pip install --upgrade flax jax=={jax.__version__}`, and restart Python. "
         "Naming JAX's version keeps pip from replacing it."
     )
+
+
+# From JAX 0.11, these make `checkpoint` and the custom rules primitives that hide their bodies.
+HIDING_FLAGS = "jax_remat3", "jax_custom_vjp3", "jax_custom_jvp3"
+
+
+@contextlib.contextmanager
+def with_open_bodies() -> Iterator[None]:
+    """Turns those flags off for what is traced here. They change no result."""
+    on = [flag for flag in HIDING_FLAGS if getattr(jax.config, flag, False)]
+    for flag in on:
+        jax.config.update(flag, False)
+    try:
+        yield
+    finally:
+        for flag in on:
+            jax.config.update(flag, True)

@@ -39,14 +39,18 @@ _cache: weakref.WeakKeyDictionary[Any, dict[Any, Any]] = weakref.WeakKeyDictiona
 
 def run_in_half(thunk: Callable[[], Any], policy: Policy) -> Any:
     """Traces `thunk`, rewrites it and runs it. Results that are not arrays pass through."""
-    jaxpr, rebuild = jaxprs.trace(thunk)
-    return rebuild(core.jaxpr_as_fun(_rewrite(jaxpr, policy))())
+    with compat.with_open_bodies():
+        jaxpr, rebuild = jaxprs.trace(thunk)
+        rewritten = _rewrite(jaxpr, policy)
+    return rebuild(core.jaxpr_as_fun(rewritten)())
 
 
 def _rewrite(jaxpr: Jaxpr, policy: Policy) -> Jaxpr:
     """The new jaxpr, or the same object if nothing changes."""
     body, caster = compat.open_jaxpr(jaxpr), Caster(policy.dtype)
     equations: list[Equation] = []
+    if not policy.is_recomputed:
+        caster.note_inputs(body)
     for eqn in body.eqns:
         if cast_rules.stays_as_written(eqn):
             equations.append(eqn)
@@ -79,6 +83,8 @@ def _with_params(eqn: Equation, params: dict[str, Any]) -> Any:
 
 def _new_bodies(eqn: Equation, policy: Policy) -> dict[str, Any]:
     params: dict[str, Any] = {}
+    if eqn.primitive.name in ("remat2", "scan"):
+        policy = policy._replace(is_recomputed=eqn.primitive.name == "remat2")
     for name in _BODIES.get(eqn.primitive.name, ()):
         old = eqn.params[name]
         bodies = old if isinstance(old, tuple) else (old,)
@@ -101,8 +107,9 @@ def _wrapped(fn: Callable[..., Any], rule: Any) -> Any:
 
 def _rewriting_result(rule: Any, policy: Policy) -> Any:
     def traced_rule(*args: Any) -> tuple[Any, ...]:
-        jaxpr, *rest = rule.call_wrapped(*args)
-        return _cached(jaxpr, policy), *rest
+        with compat.with_open_bodies():
+            jaxpr, *rest = rule.call_wrapped(*args)
+            return _cached(jaxpr, policy), *rest
 
     return _wrapped(traced_rule, rule)
 

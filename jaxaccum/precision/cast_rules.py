@@ -26,6 +26,7 @@ _PRESETS = jax.lax.DotAlgorithmPreset.BF16_BF16_F32, jax.lax.DotAlgorithmPreset.
 class Policy(NamedTuple):
     dtype: np.dtype
     only_heads: bool = False
+    is_recomputed: bool = False  # Inside a checkpoint, where nothing is kept for the backward pass.
 
 
 def _is_in(scope: str, eqn: Equation) -> bool:

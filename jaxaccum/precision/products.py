@@ -9,12 +9,14 @@ import numpy as np
 from jax.extend import core
 
 from jaxaccum.base import compat
-from jaxaccum.base.compat import Atom, Equation
+from jaxaccum.base.compat import Atom, Equation, Jaxpr
 from jaxaccum.precision import cast_rules
+from jaxaccum.precision.recompute import as_checkpoint
 
 # Products that share a cast add their cotangents in half precision. That is harmless for a query, a
 # key and a value, but not for the weight of a recurrent layer in a long unrolled loop.
 _PRODUCTS_PER_CAST = 3
+_HALVES = {jnp.dtype(jnp.float16), jnp.dtype(jnp.bfloat16)}
 
 
 @dataclasses.dataclass
@@ -27,10 +29,26 @@ class Caster:
     # The products' float32 results, and whether each is only a cast of a half-precision one.
     results: dict[Atom, bool] = dataclasses.field(default_factory=dict)
 
+    # The jaxpr's inputs in the other half type, such as a layer's weights, and their float32 casts.
+    # For each, the equations that make it from that input.
+    halves: dict[int, list[Equation]] = dataclasses.field(default_factory=dict)
+
+    def note_inputs(self, jaxpr: Jaxpr) -> None:
+        inputs = *jaxpr.constvars, *jaxpr.invars
+        other = _HALVES - {self.dtype}
+        self.halves = {id(x): [] for x in inputs if getattr(x.aval, "dtype", None) in other}
+        for eqn in jaxpr.eqns:
+            if eqn.primitive.name == "convert_element_type" and id(eqn.invars[0]) in self.halves:
+                self.halves[id(eqn.outvars[0])] = [*self.halves[id(eqn.invars[0])], eqn]
+
     def rewrite(self, eqn: Equation) -> list[Equation]:
-        casts, operands = [], list(eqn.invars)
+        casts, recast, operands = [], list[Equation](), list(eqn.invars)
         for position, atom in enumerate(eqn.invars[:2]):
             if atom.aval.dtype == self.dtype:
+                continue
+            if id(atom) in self.halves:
+                operands[position] = self._half_like(atom)
+                recast += [*self.halves[id(atom)], _cast(eqn, atom, operands[position])]
                 continue
             if not self.spare.get(id(atom)):  # By id, because a literal has no hash.
                 self.spare[id(atom)] = [self._half_like(atom)] * _PRODUCTS_PER_CAST
@@ -47,8 +65,14 @@ class Caster:
         if result.aval.dtype == jnp.float32:
             self.results[result] = not cast_rules.has_wide_result(eqn)
         if cast_rules.has_wide_result(eqn):
-            return [*casts, *_with_wide_result(product, half)]
-        return [*casts, product.replace(outvars=[half]), _cast(eqn, half, result)]
+            core_part, after = _with_wide_result(product, half), []
+        else:
+            core_part, after = [product.replace(outvars=[half])], [_cast(eqn, half, result)]
+        if recast:  # Such a cast saves nothing. Kept for the backward pass, it would be a copy.
+            core_part = [
+                as_checkpoint([*{id(x): x for x in recast}.values(), *core_part], is_enforced=True)
+            ]
+        return [*casts, *core_part, *after]
 
     def _half_like(self, atom: Atom) -> core.Var:
         return core.Var(atom.aval.update(dtype=self.dtype, weak_type=False))

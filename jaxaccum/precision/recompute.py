@@ -37,7 +37,7 @@ def recomputing(
         if in_half and any(eqn.primitive.name not in _KEEPING_NOTHING for eqn in works):
             for position in positions - {last}:
                 del rewritten[position]
-            rewritten[last] = _checkpoint(stretch, is_enforced=any(in_half))
+            rewritten[last] = as_checkpoint(stretch, is_enforced=any(in_half))
     return list(rewritten.values())
 
 
@@ -74,7 +74,7 @@ def _stretches(
     return stretches
 
 
-def _checkpoint(stretch: list[Equation], *, is_enforced: bool) -> Equation:
+def as_checkpoint(stretch: list[Equation], *, is_enforced: bool) -> Equation:
     """Unless it is enforced, XLA may reuse the forward pass's values.
 
     That suits attention scores, which are float32 anyway. They are here only because JAX would

@@ -13,6 +13,7 @@ from flax import nnx
 from helpers import assert_close, assert_identical, relative_error, skip_unless_devices, x64
 from models import EquinoxNet, LinenNet, NnxNet
 
+import jaxaccum
 from jaxaccum import Engine, autocast, full_precision, linear_cross_entropy
 
 HALVES = {"f16": jnp.float16, "bf16": jnp.bfloat16}
@@ -306,3 +307,24 @@ def test_a_product_of_half_operands_with_a_float32_result_is_half_backwards_too(
     operands = [line.split(" : ")[-1].split("->")[0] for line in lines if "dot_general" in line]
     assert len(operands) == 3 and not any("f32" in types for types in operands)
     assert grad_fn(w, x)[0] == 32 * 300**2  # The forward result is beyond float16.
+
+
+@pytest.mark.parametrize("flag", ["jax_remat3", "jax_custom_vjp3", "jax_custom_jvp3"])
+def test_under_jaxs_coming_defaults(flag):
+    if not hasattr(jax.config, flag):
+        pytest.skip("This JAX has no such flag.")
+
+    def loss_fn(w):
+        hidden = jax.checkpoint(lambda w: jax.nn.relu(jax.nn.gelu(w @ w) @ w))(w)
+        return jaxaccum.linear_cross_entropy(hidden, w, jnp.arange(4))
+
+    w, before = jnp.eye(4) + 0.25, getattr(jax.config, flag)
+    jax.config.update(flag, True)
+    try:
+        lowered = jax.jit(jax.grad(autocast(loss_fn, jnp.float16))).lower(w)
+        assert getattr(jax.config, flag)
+    finally:
+        jax.config.update(flag, before)
+    products = [line for line in lowered.as_text().splitlines() if "dot_general" in line]
+    assert products and all("f16>, tensor<4x4xf16>) ->" in line for line in products)
+    assert_close(lowered.compile()(w), jax.grad(loss_fn)(w), 0.02)
