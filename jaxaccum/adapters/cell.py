@@ -6,7 +6,8 @@ import jax
 import optax
 from flax import nnx
 
-from jaxaccum.base import arguments
+from jaxaccum.adapters.chains import check_chain
+from jaxaccum.base import arguments, nnx_objects
 from jaxaccum.core.report import report
 from jaxaccum.core.settings import checked_optimizer
 
@@ -58,6 +59,8 @@ class AccumulationCell(nnx.Module):
 
         `weight`, `flush` and other `keywords` go to the transform.
         """
+        params = nnx_objects.without_boxes(nnx.state(self.model, self.optimizer.wrt))
+        check_chain(self.optimizer.tx, params)
         self.optimizer.update(self.model, grads, value=loss, **keywords)
         self.optimizer.step[...] = self.step.astype(self.optimizer.step.dtype)
         return loss

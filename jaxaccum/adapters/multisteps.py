@@ -1,10 +1,12 @@
 """Converting a state of `optax.MultiSteps`."""
 
+import importlib
+
 import jax
 import jax.numpy as jnp
 import optax
 
-from jaxaccum.base import arguments, trees
+from jaxaccum.base import arguments, nnx_objects, trees
 from jaxaccum.base.trees import PyTree
 from jaxaccum.core.buffer import accumulate_buffer
 from jaxaccum.core.state import AccumulationState, WindowSums
@@ -23,7 +25,8 @@ def from_multisteps(
 
     Args:
         tx: A `GradientAccumulation` around the optimizer that `MultiSteps` wrapped.
-        state: The `optax.MultiStepsState`.
+        state: The `optax.MultiStepsState`. The `opt_state` of an `nnx.Optimizer` gives one for
+            such an optimizer.
         params: The parameters.
         weight: The weight of each micro-batch that is already in the window. `MultiSteps` kept
             none, so if the run goes on with `weight=`, give a typical one.
@@ -52,6 +55,12 @@ def from_multisteps(
         )
     if settings.mesh is not None:
         raise ValueError("Convert with a tx that has no mesh=, then use jaxaccum.fold_replicas.")
+    if nnx_objects.is_box(state.mini_step):
+        options = {"weight": weight, "use_grad_mean": use_grad_mean}
+        converted = from_multisteps(tx, *nnx_objects.without_boxes((state, params)), **options)  # type: ignore[arg-type]
+        nnx = importlib.import_module("flax.nnx")
+        boxed = jax.eval_shape(lambda params: nnx.Optimizer(params, tx, wrt=...).opt_state, params)
+        return trees.with_leaves(boxed, jax.tree.leaves(converted))
     fresh = tx.init(params)
     if _form(state.inner_opt_state) != _form(fresh.inner_state):
         raise ValueError(

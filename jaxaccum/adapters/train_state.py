@@ -7,6 +7,7 @@ import chex
 import optax
 from flax.training import train_state
 
+from jaxaccum.adapters.chains import check_chain
 from jaxaccum.base import arguments
 from jaxaccum.core.report import report
 
@@ -57,6 +58,7 @@ class TrainState(train_state.TrainState):
 
         `weight`, `value` and `flush` go to the transform. As in Flax, `kwargs` replace fields.
         """
+        check_chain(self.tx, self.params)  # Not in `create`, so that a stored state still opens.
         given = {"weight": weight, "value": value, "flush": flush}
         keywords = {name: x for name, x in given.items() if x is not None}
         updates, opt_state = self.tx.update(grads, self.opt_state, self.params, **keywords)

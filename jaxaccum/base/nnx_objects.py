@@ -1,6 +1,5 @@
 """Lets a function that changes NNX objects in place be traced as a pure one."""
 
-import dataclasses
 import functools
 import inspect
 import sys
@@ -9,12 +8,19 @@ from typing import Any
 
 import jax
 
+from jaxaccum.base import arguments
+from jaxaccum.base.trees import PyTree
 
-@dataclasses.dataclass(frozen=True)
-class _Argument:
-    """Stands in a result for an NNX object that the function was given, and returns."""
+_NODE = object()  # Stands among the results for an NNX object.
 
-    index: int
+
+def is_box(node: object) -> bool:
+    return arguments.is_from(node, "flax.nnx", "Variable")
+
+
+def without_boxes(tree: PyTree) -> PyTree:
+    """`tree` as `nnx.Optimizer` gives it to optax, with each variable's array in its place."""
+    return jax.tree.map(lambda x: jax.tree.leaves(x)[0] if is_box(x) else x, tree, is_leaf=is_box)
 
 
 def call_through(
@@ -26,7 +32,7 @@ def call_through(
     """Returns `run(lambda: fn(*args, **kwargs))`, where `run` traces what it is given.
 
     NNX forbids changing an object inside a trace that did not create it. So `fn` works on copies,
-    and the variables that it changed (batch statistics, random streams) are written back.
+    and what it changed of them is written back: variables, attributes, and parts added or removed.
     """
     nnx: Any = sys.modules.get("flax.nnx")  # If it was never imported, there are no such objects.
     if nnx is None:
@@ -34,9 +40,6 @@ def call_through(
 
     def is_object(x: object) -> bool:
         return isinstance(x, nnx.Pytree | nnx.Variable)
-
-    def contents(variable: object) -> list[int]:
-        return list(map(id, jax.tree.leaves(variable)))
 
     while isinstance(fn, functools.partial):
         args, kwargs, fn = (*fn.args, *args), {**fn.keywords, **kwargs}, fn.func
@@ -46,23 +49,26 @@ def call_through(
     objects = {index: leaf for index, leaf in enumerate(leaves) if is_object(leaf)}
     if not objects:
         return run(lambda: fn(*args, **kwargs))
-    graphdef, state = nnx.split(objects)
-    before = {path: contents(variable) for path, variable in nnx.to_flat_state(state)}
+    tag = object()
 
-    def on_copies() -> tuple[Any, Any]:
-        copies = nnx.merge(graphdef, jax.tree.map(lambda x: x, state))
+    def split(nodes: list[Any]) -> Any:
+        with nnx.split_context(tag) as context:
+            return context.split(nodes)
+
+    def merge(parts: Any, *, is_inner: bool) -> list[Any]:
+        with nnx.merge_context(tag, is_inner) as context:
+            return context.merge(*parts)
+
+    def on_copies() -> tuple[Any, Any, Any]:
+        copies = dict(zip(objects, merge(jax.tree.map(lambda x: x, given), is_inner=True)))
         fn, args, kwargs = jax.tree.unflatten(treedef, [copies.get(*x) for x in enumerate(leaves)])
-        result = fn(*args, **kwargs)
-        after = nnx.to_flat_state(nnx.state(copies))
-        changed = {path: new for path, new in after if contents(new) != before.get(path)}
-        originals = {id(copy): _Argument(index) for index, copy in copies.items()}
-        result = jax.tree.map(lambda x: originals.get(id(x), x), result, is_leaf=is_object)
-        return result, nnx.from_flat_state(changed)
+        results, structure = jax.tree.flatten(fn(*args, **kwargs), is_leaf=is_object)
+        # A result may be one of the objects, or a part of one.
+        nodes = [*copies.values(), *filter(is_object, results)]
+        return split(nodes), [_NODE if is_object(x) else x for x in results], structure
 
-    result, changed = run(on_copies)
-    nnx.update(objects, changed)
-
-    def restored(leaf: object) -> object:
-        return objects[leaf.index] if isinstance(leaf, _Argument) else leaf
-
-    return jax.tree.map(restored, result, is_leaf=is_object)
+    with nnx.update_context(tag):
+        given = split(list(objects.values()))
+        changed, results, structure = run(on_copies)
+        nodes = iter(merge(changed, is_inner=False)[len(objects) :])
+    return jax.tree.unflatten(structure, [next(nodes) if x is _NODE else x for x in results])

@@ -1,6 +1,5 @@
 """What becomes of a window that closes: reduce, divide, unscale, check, handle, clip, optimize."""
 
-import warnings
 from typing import NamedTuple
 
 import jax
@@ -138,11 +137,14 @@ def _call_optimizer(
             raise
     # One that branches on its state, as `optax.apply_if_finite` does, takes only that state's type.
     result = call(narrow)
-    if request.knows_gradients:
-        warnings.warn(
-            "The optimizer cannot take a gradient that is wider than the parameters, so the mean "
-            "is rounded to their type, where small values become 0. Use float32 parameters.",
-            stacklevel=2,
+    pairs = zip(*map(jax.tree.leaves, (grads, narrow)))
+    if any(x.dtype != y.dtype == jnp.float16 for x, y in pairs) and (
+        request.knows_gradients or state.loss_scale is not None
+    ):
+        raise ValueError(
+            "The optimizer cannot take a gradient that is wider than its float16 parameters, in "
+            "which the mean's small values would become 0. Use float32 parameters. In the place of "
+            "optax.apply_if_finite, use nonfinite='skip_window'."
         )
     return result
 

@@ -1,12 +1,10 @@
 """The transform's first state, and the optimizers that cannot have one."""
 
-import warnings
-
 import jax
 import jax.numpy as jnp
 import optax
 
-from jaxaccum.base import arguments, paths, trees
+from jaxaccum.base import paths, trees
 from jaxaccum.base.trees import PyTree, Tree
 from jaxaccum.core import split_state
 from jaxaccum.core.buffer import new_buffer, scalar_dtype
@@ -45,8 +43,6 @@ def first_state(settings: Settings, params: optax.Params) -> AccumulationState:
         return jnp.full((), value, dtype)
 
     settings.layout.check_params(params)
-    if settings.keeps_buffer and arguments.has_fp8_statistics(params):
-        warnings.warn(arguments.FP8_PROBLEM, stacklevel=3)
     buffer = new_buffer(params, settings.buffer_dtype) if settings.keeps_buffer else None
     sums = WindowSums(real(0), real(0), real(0), count())
     buffer, sums = settings.layout.zeros_for_each((buffer, sums))

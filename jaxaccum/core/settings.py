@@ -76,7 +76,12 @@ def checked_steps(steps: object) -> int | StepsSchedule:
         mend = " The order is GradientAccumulation(optimizer, steps)."
     elif isinstance(steps, float) and steps > 0 and not steps.is_integer():
         mend = " For a batch of 10 in fours, use value_and_grad(microbatch_size=4)."
-    return arguments.positive_int("steps", steps, alternative=" or a schedule", mend=mend)
+    number = arguments.positive_int("steps", steps, alternative=" or a schedule", mend=mend)
+    if number > (most := np.iinfo(np.int32).max):
+        raise ValueError(
+            f"steps must be at most {most:,}, which its counter can hold, got {number:,}."
+        )
+    return number
 
 
 def check_transformation(optimizer: object) -> None:

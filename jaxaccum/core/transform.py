@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import optax
 from jax.typing import DTypeLike
 
-from jaxaccum.base import arguments, trees
+from jaxaccum.base import arguments, nnx_objects, trees
 from jaxaccum.base.trees import PyTree
 from jaxaccum.core import cell, microstep, settings
 from jaxaccum.core.applying import Request, working_dtypes
@@ -122,7 +122,7 @@ def flush(
 
     Args:
         tx: The result of `GradientAccumulation`.
-        state: Its state.
+        state: Its state, which may be the `opt_state` of an `nnx.Optimizer`.
         params: The parameters.
         **extra: Keywords for the wrapped optimizer.
 
@@ -137,6 +137,12 @@ def flush(
         >>> float(updates)
         -3.0
     """
+    if nnx_objects.is_box(getattr(state, "micro_step", None)):
+        plain_state, plain_params = nnx_objects.without_boxes((state, params))
+        updates, new = flush(tx, plain_state, plain_params, **extra)
+        return trees.with_leaves(params, jax.tree.leaves(updates)), trees.with_leaves(
+            state, jax.tree.leaves(new)
+        )
     update = settings_of(tx)
     check_state(update, state, params)
     state = microstep.without_outcome(state)

@@ -1,13 +1,16 @@
 """The transform's `update`: what it checks and prepares before the cell runs."""
 
 import dataclasses
+import difflib
+import re
+from collections.abc import Callable
 
 import chex
 import jax
 import jax.numpy as jnp
 import optax
 
-from jaxaccum.base import arguments, totals, trees
+from jaxaccum.base import arguments, jaxprs, totals, trees
 from jaxaccum.base.trees import PyTree
 from jaxaccum.core import cell
 from jaxaccum.core.applying import Request, working_dtypes
@@ -45,7 +48,38 @@ class Update(Settings):
         state = ready_for(batch, self, state, params)
         dtypes = working_dtypes(state.buffer, grads, grads if params is None else params)
         request = Request(params, dtypes, extra, passes_value=value is not None)
-        return cell.update(self, state, batch, flush, request)
+
+        def run(keywords: dict[str, object]) -> tuple[optax.Updates, AccumulationState]:
+            return cell.update(self, state, batch, flush, request._replace(keywords=keywords))
+
+        _refuse_misspelt(extra, run)
+        return run(extra)
+
+
+def _refuse_misspelt(
+    keywords: dict[str, object], run: Callable[[dict[str, object]], object]
+) -> None:
+    """optax ignores unknown keywords. One that is like ours must matter to the optimizer."""
+
+    def program(keywords: dict[str, object]) -> str:
+        text = str(jaxprs.trace(lambda: run(keywords))[0])
+        return re.sub("0x[0-9a-f]+", "", text)  # The addresses of functions.
+
+    for name in keywords:
+        close = difflib.get_close_matches(name.lower(), ["weight", "value", "flush"], 1, 0.8)
+        if not (meant := close or re.findall("_(weight)s?$", name)):
+            continue
+        try:
+            is_ignored = program(keywords) == program(
+                {k: x for k, x in keywords.items() if k != name}
+            )
+        except TypeError:  # The optimizer needs it.
+            is_ignored = False
+        if is_ignored:
+            raise TypeError(
+                f"update got the keyword {name!r}, which neither it nor the optimizer uses. Did "
+                f"you mean {meant[0]}=?"
+            )
 
 
 def ready_for(
@@ -55,6 +89,8 @@ def ready_for(
     totals.refuse_visibly_bad(batch.weight)
     settings.layout.check_stacked(batch._asdict())
     check_state(settings, state, params)
+    if settings.keeps_buffer and arguments.has_fp8_statistics(state.buffer):
+        raise ValueError(arguments.FP8_PROBLEM)
     if not settings.keeps_buffer:
         state = state._replace(buffer=_passing_buffer(settings, batch.grads, params))
     check_gradients(batch.grads, state.buffer, replicas=len(settings.layout.shape))

@@ -37,7 +37,10 @@ def fuse(step: Callable[P, R]) -> Callable[P, R]:
 
     Warns:
         UserWarning: Once, if a gradient has to exist whole, as when the step also logs its norm.
-            The message has the cause and the remedy. The results are right all the same.
+            The message has the cause and the remedy. The results are the step's own all the same.
+
+    Raises:
+        ValueError: If an `optax.chain` clips the gradient ahead of the `GradientAccumulation`.
 
     Example:
         >>> tx = jaxaccum.GradientAccumulation(optax.sgd(1.0), steps=2)

@@ -6,9 +6,11 @@ before it is added.
 """
 
 import dataclasses
+import inspect
 from collections.abc import Iterator
 
 import jax
+import optax
 from jax.extend import core
 
 from jaxaccum.base import callers, compat, jaxprs
@@ -27,9 +29,10 @@ _CAUSES = {
     "returned": "The step returns it. For its norm, use jaxaccum.report(state).grad_norm.",
     "checked": 'nonfinite="skip_microbatch" checks it before it is added. Use "skip_window".',
     "changed": (
-        "The step changes it before update, with {name}{where}. Pass it to update as it is, and "
-        "change the window's mean instead, with clip_norm=, handlers= or a chain inside the "
-        "wrapper. For a factor, scale the loss."
+        "The step changes it before update, with {name}{where}. Unless that is linear, the update "
+        "is not the large batch's. Pass it to update as it is, and change the window's mean "
+        "instead, with clip_norm=, handlers= or a chain inside the wrapper. For a factor, scale "
+        "the loss."
     ),
     "given": (
         "It is an argument of the step, loop or shard_map that calls update. Take the gradient in "
@@ -75,13 +78,27 @@ class Obstacle:
 
 def message(found: list[Obstacle]) -> str:
     """The warning, with a line for each cause."""
-    lines = ["fuse leaves a gradient whole, which costs memory. The results are right."]
+    lines = ["fuse leaves a gradient whole, which costs memory. It changes no result."]
     for cause in dict.fromkeys(x.cause for x in found):
         known = (x.shape for x in found if x.cause == cause and x.shape is not None)
         shapes = list(map(str, dict.fromkeys(known)))
         listed = ", ".join(shapes[:4] + ["..."] * (len(shapes) > 4))
         lines.append(f"- {cause} The gradient's shape: {listed}." if shapes else f"- {cause}")
     return "\n".join(lines)
+
+
+def refuse_chained_clipping(backward: Program) -> None:
+    """Raises if an `optax.chain` clips the gradient on its way to the buffer."""
+    wanted = {inspect.getfile(optax.chain), inspect.getfile(optax.clip_by_global_norm)}
+    gradients = set(jaxprs.variables(backward.results))
+    for eqn in backward.equations:
+        is_last = not gradients.isdisjoint(eqn.outvars) and not _is_transposed(eqn)
+        if is_last and wanted <= {file for file, _ in compat.lines_of(eqn)}:
+            raise ValueError(
+                "The optimizer is a chain that clips each micro-batch's gradient ahead of "
+                "GradientAccumulation, so the update is not the large batch's. Take the clipping "
+                "out of the chain, and pass clip_norm= to GradientAccumulation."
+            )
 
 
 def out_of_reach(eqn: Equation) -> Obstacle:

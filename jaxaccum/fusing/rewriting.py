@@ -80,6 +80,10 @@ def _run_additions(
         seed = None if addition.seed is None else scope.read([addition.seed])[0]
         return Sum(jnp.asarray(total), factor, seed)
 
+    # With steps=1 the sum starts in this step, and then a chain around the wrapper does no harm.
+    made = {var for eqn in step.equations for var in eqn.outvars}
+    if any(x.total not in made for x in additions if jaxprs.variables([x.total])):
+        obstacles.refuse_chained_clipping(backward)
     scope.run(early)
     sums = add_results([sum_of(x) for x in additions], backward, scope)
     scope.write([call.outvars[0] for call in calls], sums)

@@ -85,12 +85,10 @@ def test_float16_parameters_lose_no_unscaled_gradient(steps, by_flush):
     assert update.dtype == jnp.float16 and float(update) == pytest.approx(-0.01, rel=2e-3)
 
 
-def test_the_engine_keeps_a_small_gradient_of_float16_parameters():
-    tx = GradientAccumulation(optax.sgd(1e6), 1, loss_scale=2**15)
-    engine = jaxaccum.Engine(jnp.multiply, tx, lambda y: 1e-8 * y.astype(jnp.float32).sum())
-    state, _ = engine.train_step(engine.init(jnp.float16(0)), (jnp.ones(1, jnp.float16), None))
-    assert state.params.dtype == jnp.float16
-    assert float(state.params) == pytest.approx(-0.01, rel=2e-3)
+def test_a_small_gradient_of_float16_parameters_is_kept():
+    tx, param = GradientAccumulation(optax.sgd(1e6), 1, loss_scale=2**15), jnp.float16(0)
+    update, _ = tx.update(jnp.float16(1e-8 * 2**15), tx.init(param), param)
+    assert update.dtype == jnp.float16 and float(update) == pytest.approx(-0.01, rel=2e-3)
 
 
 @pytest.mark.parametrize("steps", [1, 2])
@@ -104,8 +102,9 @@ def test_wide_gradients_give_the_bare_optimizers_updates(optimizer, steps):
     np.testing.assert_allclose(update, bare, rtol=1e-6)
 
 
-def test_an_optimizer_that_takes_no_wide_gradient_gets_a_narrow_one_with_a_warning():
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_an_optimizer_that_takes_no_wide_gradient_gets_a_narrow_one_unless_that_underflows():
     optimizer = optax.apply_if_finite(optax.sgd(1.0, momentum=0.5), 3)
-    with pytest.warns(UserWarning, match="rounded to their type"):
-        update, _ = one_update(optimizer, jnp.bfloat16(0), jnp.float32(1.001), 2)
-    assert update == -1
+    assert one_update(optimizer, jnp.bfloat16(0), jnp.float32(1.001), 2)[0] == -1
+    with pytest.raises(ValueError, match="Use float32 parameters"):
+        one_update(optimizer, jnp.float16(0), jnp.float32(1e-9), 2)

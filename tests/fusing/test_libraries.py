@@ -142,3 +142,27 @@ def test_equinox_with_leaves_that_are_not_arrays(wrap):
         return without_nan(eqx.filter((model, state), eqx.is_array))
 
     assert_close(trained(eqx.filter_jit(fuse(wrap(step)))), trained(eqx.filter_jit(step)))
+
+
+@pytest.mark.parametrize("wrap", [fuse, lambda step: jaxaccum.autocast(step, jnp.bfloat16)])
+def test_nnx_objects_change_their_structure_as_without_it(wrap):
+    def step(model, optimizer):
+        model.train()
+        assert nnx.pop(model, nnx.Intermediate)
+        model.added = nnx.BatchStat(jnp.ones(()))
+        optimizer.update(model, nnx.grad(lambda model: model(jnp.ones((2, 1))).sum())(model))
+        return model.layers[0]
+
+    def after(step):
+        rngs = nnx.Rngs(0)
+        model = nnx.Sequential(nnx.Linear(1, 1, rngs=rngs), nnx.BatchNorm(1, rngs=rngs))
+        model.eval()
+        model.seen = nnx.Intermediate(jnp.zeros(()))
+        optimizer = nnx.Optimizer(
+            model, jaxaccum.GradientAccumulation(optax.sgd(1.0), 1), wrt=nnx.Param
+        )
+        assert nnx.jit(step)(model, optimizer) is model.layers[0]
+        assert not hasattr(model, "seen") and not model.layers[1].use_running_average
+        return nnx.state(model)
+
+    assert_close(after(wrap(step)), after(step), 0.01)
