@@ -12,7 +12,7 @@ from jax.experimental import multihost_utils
 
 from jaxaccum.base import arguments, paths, trees
 from jaxaccum.base.trees import PyTree, Tree
-from jaxaccum.checkpoints import format
+from jaxaccum.checkpoints import format, migrations
 from jaxaccum.checkpoints.errors import CheckpointError
 from jaxaccum.checkpoints.format import Deferred, Digest, Leaf
 from jaxaccum.core.folding import folded_like
@@ -60,7 +60,10 @@ def fitted(path: pathlib.Path, saved: list[Leaf], like: PyTree, shared: PyTree =
     the same as the saved ones.
     """
     try:
-        arrays = _matched(saved, paths.with_names(like), set(map(id, jax.tree.leaves(shared))))
+        wanted = paths.with_names(like)
+        arrays = _matched(
+            migrations.completed(saved, dict(wanted)), wanted, set(map(id, jax.tree.leaves(shared)))
+        )
         return folded_like(jax.tree.unflatten(jax.tree.structure(like), arrays), like)
     except ValueError as error:
         raise CheckpointError(
@@ -173,6 +176,9 @@ def _typed_like(leaf: Leaf, like: PyTree) -> PyTree:
     # Version 1 kept an EMA's float32 copy of a frozen parameter, which is now that parameter.
     is_half = trees.is_inexact(like) and dtype.itemsize == 2
     if leaf.path.startswith("hook_states/") and is_half and array.dtype == np.float32:
+        return array.astype(dtype)
+    # Up to version 3, in_bfloat16 narrowed moments that an optimizer subtracts from each other.
+    if "inner_state" in leaf.path and (array.dtype, dtype) == (jnp.bfloat16, np.float32):
         return array.astype(dtype)
     if not leaf.was_on_host or jnp.result_type(array) != dtype:
         raise ValueError(f"{leaf.path} is {array.dtype} there and {dtype} here.")

@@ -62,6 +62,10 @@ class DynamicLossScale:
             )
 
 
+# For float16 in the Engine. It starts lower than usual, so that a short run loses no windows to it.
+DEFAULT_SCALE = DynamicLossScale(init_scale=2.0**12)
+
+
 def next_scale(
     rule: DynamicLossScale | float, scale: jax.Array, good_windows: jax.Array, overflowed: jax.Array
 ) -> tuple[jax.Array, jax.Array]:

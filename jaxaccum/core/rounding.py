@@ -15,6 +15,7 @@ import numpy as np
 _LOW_BITS = np.uint32(0xFFFF)  # Those of a float32 that a bfloat16 lacks.
 
 
+@jax.jit  # These three are traced and lowered once for each shape, and not for each leaf.
 def mixed(seed: chex.Numeric, *numbers: chex.Numeric) -> jax.Array:
     """A hash of the integers, in which every bit depends on all of theirs."""
     bits = jnp.asarray(seed).astype(jnp.uint32)
@@ -27,12 +28,14 @@ def mixed(seed: chex.Numeric, *numbers: chex.Numeric) -> jax.Array:
     return bits
 
 
+@jax.jit
 def to_bfloat16(x: jax.Array, seed: jax.Array) -> jax.Array:
     """Rounds float32 values up or down at random. One that bfloat16 can hold stays as it is."""
     plain = jax.lax.stop_gradient(x)
     return _with_slope_of(x, _cut_off(plain, _noise(x.shape, seed) & _LOW_BITS))
 
 
+@jax.jit
 def update_for(param: jax.Array, update: jax.Array, seed: jax.Array) -> jax.Array:
     """A bfloat16 update whose sum with a bfloat16 `param` is `param + update` on average.
 

@@ -1,8 +1,7 @@
 """The Engine's methods for making a state, taking a micro-step and evaluating."""
 
-import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import chex
 import jax
@@ -14,19 +13,20 @@ from numpy.typing import ArrayLike
 
 from jaxaccum.base import arguments
 from jaxaccum.base.trees import PyTree
+from jaxaccum.data import texts
 from jaxaccum.data.batch import Batch, as_arrays
 from jaxaccum.data.padding import Padding
 from jaxaccum.data.windows import nonempty
 from jaxaccum.engine import adapter, models
 from jaxaccum.engine.figures import Figures, Finish, Logs, as_numbers, finished, host_sum
-from jaxaccum.engine.first_state import first_state, own_copy
+from jaxaccum.engine.first_state import completed, first_state, own_copy
 from jaxaccum.engine.frozen import Frozen
 from jaxaccum.engine.hooks import Hook, evaluated_averages
-from jaxaccum.engine.inference import inference_params, with_chosen_params
+from jaxaccum.engine.inference import inference_variables, with_chosen_params
 from jaxaccum.engine.loading import Loading
 from jaxaccum.engine.memory import Memory, measure
 from jaxaccum.engine.models.function import Variables
-from jaxaccum.engine.optimizer import as_accumulation
+from jaxaccum.engine.optimizer import as_accumulation, with_default_scale
 from jaxaccum.engine.passes import Learned
 from jaxaccum.engine.programs import Programs
 from jaxaccum.engine.scoring import (
@@ -86,6 +86,9 @@ class StepwiseEngine:
             raise TypeError(f"hooks must be a list of Hooks, got {arguments.describe(hooks)}.")
         if len(evaluated_averages(hooks)) > 1:
             raise ValueError("Only one EMA can have evaluate=True.")
+        half = None if autocast is None else half_dtype("autocast", autocast)
+        if half == jnp.float16 and tx.loss_scale is None:
+            tx = with_default_scale(tx, hooks)
         adapted = models.adapt(model, frozen, switch_modes=switch_modes)
         self._setup = Setup(
             tx=tx,
@@ -93,14 +96,14 @@ class StepwiseEngine:
             freezing=adapted.modes.freezing,
             scoring=ByCriterion(criterion=criterion, keyword_inputs=keyword_inputs, **functions),
             hooks=tuple(hooks),
-            half_dtype=None if autocast is None else half_dtype("autocast", autocast),
+            half_dtype=half,
             rows_at_a_time=microbatch_size and tx.layout.rows_each(microbatch_size),
             coupled=coupled,
             train_metrics=train_metrics,
             finish_metrics=finish_metrics,
         )
-        self._loading = Loading(tx, padding, weight_fn)
         self._programs = Programs(self._setup)
+        self._loading = Loading(self._programs, padding)
 
     def init(
         self,
@@ -143,8 +146,7 @@ class StepwiseEngine:
             A module for NNX, the variables for Linen, the model for Equinox (paired with its state
             if it has one), and a function of the inputs for a function.
         """
-        variables = Variables(self._to_use(state, params), state.model_state)
-        return self._setup.model.export(own_copy(self._setup, variables))
+        return self._setup.model.export(own_copy(self._setup, self._to_use(state, params)))
 
     def get_trained_params(
         self, state: EngineState, *, params: optax.Params | None = None
@@ -154,9 +156,7 @@ class StepwiseEngine:
         The model's statistics come with them, under paths that begin with `model_state`.
         `params` is as for `get_model`. `init(trained_params=...)` takes the result back.
         """
-        return adapter.exported(
-            self._setup, Variables(self._to_use(state, params), state.model_state)
-        )
+        return adapter.exported(self._setup, self._to_use(state, params))
 
     def memory(self, state: EngineState, batch: object, *, eval_batch: object = None) -> Memory:
         """Compiles what `fit` would run, and tells what it needs on each device.
@@ -171,7 +171,7 @@ class StepwiseEngine:
             has the largest temporary arrays. Print the result to see all that.
         """
         evaluated = None if eval_batch is None else self._load(state, eval_batch, training=False)
-        return measure(self._programs, idle(state), self._load(state, batch), evaluated)
+        return measure(self._programs, self._ready(state), self._load(state, batch), evaluated)
 
     def train_step(
         self, state: EngineState, batch: object, *, flush: chex.Numeric = False
@@ -181,17 +181,11 @@ class StepwiseEngine:
         Returns:
             The next state and the logs. These hold the micro-batch's unscaled `"loss"`, its terms
             and training metrics, the fields of `Report`, and the hyperparameters under
-            `optax.inject_hyperparams`.
+            `optax.inject_hyperparams`. A metric takes the place of a field of its name.
         """
-        state, step = self._programs.train(idle(state), self._load(state, batch), flush)
+        state, step = self._programs.train(self._ready(state), self._load(state, batch), flush)
         logs, hyperparameters = step.closed
-        if taken := sorted(step.figures.keys() & logs.keys()):
-            warnings.warn(
-                f"The logs have the transform's {taken[0]!r} in the place of the metric of that "
-                "name. Rename the metric to see it.",
-                stacklevel=2,
-            )
-        return state, {**hyperparameters, **step.figures, **logs}
+        return state, {**hyperparameters, **logs, **step.figures}
 
     def eval_step(self, state: EngineState, batch: object) -> Logs:
         """The `"loss"`, the `"weight"` and the metrics of one batch, in evaluation mode.
@@ -223,20 +217,26 @@ class StepwiseEngine:
         """The criterion's unscaled loss for `outputs` and `labels`. It may need `params`."""
         if params is None and asks_for_params(self._setup.scoring.criterion):
             raise TypeError("The criterion takes the parameters, so pass params=state.params.")
-        return value_of(self._setup.scoring.loss(params, outputs, as_arrays(labels)))
+        return value_of(
+            self._setup.scoring.loss(
+                params, outputs, texts.as_none(*cast(tuple[object], as_arrays((labels,))))
+            )
+        )
 
     def backward(self, state: EngineState, batch: object) -> tuple[EngineState, jax.Array]:
         """Runs forward and backward. Returns a state with gradients for `step`, and the loss."""
-        return self._programs.backward(idle(state), self._load(state, batch))
+        return self._programs.backward(self._ready(state), self._load(state, batch))
 
     def backward_by_grad(self, state: EngineState, batch: object, cotangent: PyTree) -> EngineState:
         """As `backward`, from the unscaled `cotangent` that a mean loss gives the outputs."""
-        loaded: Any = self._loading.as_it_is(as_arrays((batch, cotangent)), idle(state))
+        state = self._ready(state)
+        loaded: Any = self._loading.as_it_is(as_arrays((batch, cotangent)), state)
         return self._programs.backward_by_grad(state, *loaded)[0]
 
     def step(self, state: EngineState, *, flush: chex.Numeric = False) -> tuple[EngineState, Logs]:
         """As `train_step`, for the gradients of `backward`. Without any, raises `ValueError`."""
         check_state(state)
+        state = completed(self._setup, state)
         if state.pending is None:
             raise ValueError("step has no gradients. Call backward or backward_by_grad before it.")
         state, closed = self._programs.step(self.zero_grad(state), state.pending, flush)
@@ -266,7 +266,7 @@ class StepwiseEngine:
             raise TypeError(
                 "data_iter must be an iterator. Pass iter(loader), made once per epoch."
             )
-        idle(state)  # Before a batch is taken, which an error would lose.
+        state = self._ready(state)  # Before a batch is taken, which an error would lose.
         batch = self._load(state, next(data_iter), training=not forward_only)
         inputs, labels = self._setup.scoring.pair(batch)
         if not return_loss:
@@ -277,11 +277,14 @@ class StepwiseEngine:
         state, step = self._programs.train(state, batch, False, keep_outputs=True)
         return state, (step.learned.outputs, labels, step.learned.loss)
 
-    def _to_use(self, state: EngineState, params: optax.Params | None) -> optax.Params:
+    def _ready(self, state: EngineState) -> EngineState:
+        return completed(self._setup, idle(state))
+
+    def _to_use(self, state: EngineState, params: optax.Params | None) -> Variables:
         check_state(state)
         if params is not None:
-            return params
-        return inference_params(self._setup.hooks, with_chosen_params(state))
+            return Variables(params, state.model_state)
+        return inference_variables(self._setup.hooks, with_chosen_params(state))
 
     def _evaluate(
         self, state: EngineState, batch: Batch, index: int = 0, keep_outputs: bool = False

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import re
 from collections.abc import Callable, Mapping
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -18,6 +19,7 @@ from jaxaccum.gradients.contribution import Totals
 Logs = dict[str, jax.Array]
 Figures = dict[str, Any]  # Numbers, and arrays for metrics such as a confusion matrix.
 Finish = Callable[[Figures], Figures]
+_LOSSES = "loss", "nll", "perplexity", "ppl", "error", "mse", "rmse", "mae"
 _INJECTED = optax.InjectHyperparamsState, optax.InjectStatefulHyperparamsState
 
 
@@ -86,6 +88,19 @@ def evaluated(metrics: dict[str, float], name: str, argument: str) -> float:
     if np.ndim(figure):
         raise ValueError(f"{argument}={name!r} is an array. Make a number of it in finish_metrics.")
     return figure
+
+
+def direction(argument: str, mode: object, metric: str) -> str:
+    """Whether a metric's best value is its "min" or its "max". Only a loss is known to fall."""
+    if mode is not None:
+        return arguments.one_of(argument, mode, ("min", "max"))
+    words = set(re.findall("[a-z]+", str(metric).lower()))
+    if words.isdisjoint(_LOSSES) or not words.isdisjoint(("neg", "negative")):
+        raise ValueError(
+            f"It is not known whether {metric!r} should rise or fall. Pass {argument}='max' if "
+            f"higher is better, and {argument}='min' if lower is."
+        )
+    return "min"
 
 
 def hyperparameters(optimizer_state: PyTree, *, constant: bool = False) -> dict[str, jax.Array]:

@@ -13,8 +13,9 @@ from numpy.typing import ArrayLike
 from jaxaccum.base import arguments, paths, trees
 from jaxaccum.base.trees import PyTree, Tree
 from jaxaccum.core import split_state
+from jaxaccum.core.loss_scale import DEFAULT_SCALE
 from jaxaccum.data.batch import Batch
-from jaxaccum.engine import adapter, sharing
+from jaxaccum.engine import adapter, hooks, sharing
 from jaxaccum.engine.frozen import untrained_part, with_trained
 from jaxaccum.engine.hooks import Hook
 from jaxaccum.engine.models.function import Call, Variables
@@ -50,9 +51,29 @@ def _real_state(setup: Setup, variables: Variables, key: jax.Array) -> EngineSta
     opt_state = setup.tx.init(trained)
     refuse_accumulation_in(opt_state.inner_state)
     hook_states = tuple(first_hook_state(setup, hook, params) for hook in setup.hooks)
+    hook_states += _copied(hooks.first_statistics(setup.hooks, model_state))
     state = EngineState(params, model_state, opt_state, key, hook_states)
     state = mesh.replicate_loose(state, mesh.mesh_of(params))
     return sharing.joined(setup, *sharing.parted(setup, state))
+
+
+def completed(setup: Setup, state: EngineState) -> EngineState:
+    """`state`, with what an Engine has only by default, and so a stored state may lack."""
+    hooks.check_states(setup.hooks, state.hook_states)
+    given, rule = state, setup.tx.loss_scale
+    if hooks.evaluated_averages(setup.hooks) and len(state.hook_states) == len(setup.hooks):
+        statistics = _copied(hooks.first_statistics(setup.hooks, state.model_state))
+        state = state._replace(hook_states=state.hook_states + statistics) if statistics else state
+    if rule is DEFAULT_SCALE and state.opt_state.loss_scale is None:
+        window, pending = state.opt_state, state.pending
+        scaled = functools.partial(trees.map_inexact, lambda x: x * DEFAULT_SCALE.init_scale)
+        state = state._replace(
+            opt_state=window._replace(
+                buffer=scaled(window.buffer), loss_scale=jnp.float32(DEFAULT_SCALE.init_scale)
+            ),
+            pending=pending and pending._replace(grads=scaled(pending.grads)),
+        )
+    return state if state is given else mesh.replicate_loose(state, mesh.mesh_of(state.params))
 
 
 def first_hook_state(setup: Setup, hook: Hook[Any], params: optax.Params) -> PyTree:
@@ -113,7 +134,7 @@ def _completed(setup: Setup, given: Variables, example: Batch | None, key: jax.A
     variables = setup.model.init(given, call, key)
     if arguments.has_fp8_statistics(variables):
         raise ValueError(arguments.FP8_PROBLEM)
-    setup.freezing.warn_if_it_matches_nothing(*variables)
+    setup.freezing.refuse_matching_nothing(*variables)
     return variables
 
 

@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import inspect
 import sys
-import warnings
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -37,16 +36,17 @@ class Freezing:
             params, (x if trees.is_inexact(x) and not flag else None for x, flag in pairs)
         )
 
-    def warn_if_it_matches_nothing(self, params: optax.Params, model_state: PyTree) -> None:
-        if self.frozen is None or self.frozen is False or any(self._flags(params)):
+    def refuse_matching_nothing(self, params: optax.Params, model_state: PyTree) -> None:
+        """Booleans say of each parameter what is meant. A function or a filter may be misspelt."""
+        if not (_is_function(self.frozen) or _is_filter(self.frozen)) or any(self._flags(params)):
             return
         with contextlib.suppress(LookupError):  # It may be meant for a layer with only statistics.
             if _is_function(self.frozen) and any(self._flags(model_state)):
                 return
         names = [name for name, _ in paths.with_names(params)]
-        warnings.warn(
-            f"frozen matches no parameter, so all are trained. Their paths begin with {names[:3]}.",
-            stacklevel=5,
+        raise ValueError(
+            f"frozen matches no parameter. Some paths are {names[:: len(names) // 5 + 1]}. "
+            "To train all of them, pass frozen=None."
         )
 
     def covered(self, layers: Iterable[Layer], params: optax.Params) -> set[str]:

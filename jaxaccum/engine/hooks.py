@@ -1,6 +1,7 @@
 """Hooks of the Engine, and two that ship with it."""
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Container, Sequence
 from typing import Any, Generic, TypeVar
@@ -12,7 +13,7 @@ import optax
 
 from jaxaccum.base import arguments, trees
 from jaxaccum.base.trees import PyTree
-from jaxaccum.engine.figures import Figures, Logs, evaluated
+from jaxaccum.engine.figures import Figures, Logs, direction, evaluated
 
 HookState = TypeVar("HookState")
 HookStates = tuple[PyTree, ...]
@@ -83,9 +84,10 @@ class Hook(Generic[HookState]):
 
 
 def check_states(hooks: Sequence[Hook[Any]], states: HookStates) -> None:
-    if len(states) != len(hooks):
+    own = len(states) - any(map(is_of_statistics, states[-1:]))
+    if own != len(hooks):
         raise ValueError(
-            f"The Engine has {len(hooks)} hooks, but the state was made with {len(states)}. To "
+            f"The Engine has {len(hooks)} hooks, but the state was made with {own}. To "
             "resume a run from its folder, pass fit a new state from engine.init. To keep this "
             "one, use state._replace(hook_states=engine.init(state.params).hook_states)."
         )
@@ -114,7 +116,7 @@ def advance(
         new = None if hook in skipping else getattr(hook, method)(old, *args)
         return trees.cast_like(new, old, f"the state of the hook {type(hook).__name__}")
 
-    return tuple(map(advanced, hooks, states))
+    return *map(advanced, hooks, states), *states[len(hooks) :]
 
 
 def overridden(hooks: Sequence[Hook[Any]], method: str) -> list[Hook[Any]]:
@@ -131,9 +133,10 @@ class EMA(Hook[optax.Params]):
     Attributes:
         decay: The share of the average that each update keeps.
         warmup: Limits the decay of update `n` to `n / (n + 9)`. Without that, the average of a run
-            shorter than about `3 / (1 - decay)` updates stays near the first parameters.
+            shorter than about `3 / (1 - decay)` updates stays near the first parameters. So it is
+            on by default for a decay above 0.9.
         evaluate: Whether evaluation, `keep_best`, early stopping, `get_model` and `get_best_model`
-            use the average. Training never does.
+            use the average. Training never does. The model's statistics are then averaged too.
 
     Example:
         >>> hooks = [jaxaccum.EMA(0.5)]
@@ -144,11 +147,13 @@ class EMA(Hook[optax.Params]):
     """
 
     decay: float = 0.999
-    warmup: bool = dataclasses.field(default=False, kw_only=True)
+    warmup: bool | None = dataclasses.field(default=None, kw_only=True)
     evaluate: bool = dataclasses.field(default=False, kw_only=True)
 
     def __post_init__(self) -> None:
         arguments.number_between("decay", self.decay, 0, 1)
+        if self.warmup is None:
+            object.__setattr__(self, "warmup", self.decay > 0.9)
 
     def init(self, params: optax.Params) -> optax.Params:
         return trees.map_inexact(lambda x: jnp.asarray(x, trees.widened(x)), params)
@@ -161,9 +166,13 @@ class EMA(Hook[optax.Params]):
             step = jnp.maximum(step, 9 / (logs["updates"] + 9))
 
         def move(old: jax.Array, new: jax.Array) -> jax.Array:
-            return optax.incremental_update(new.astype(old.dtype), old, step)
+            moved = optax.incremental_update(new.astype(old.dtype), old, step)
+            return jnp.where(new == old, old, moved)  # A constant must not drift.
 
         return trees.map_inexact(move, hook_state, params)
+
+
+EMA.warmup = False  # What a pickle from before this field finds.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -174,7 +183,8 @@ class EarlyStopping(Hook[dict[str, Any]]):
         patience: The number of such evaluations.
         monitor: `"loss"` or a name from the Engine's `metrics_fn`, or its column in the history,
             such as `"eval_loss"`.
-        mode: Whether the best is the `"min"` or the `"max"`.
+        mode: Whether the best is the `"min"` or the `"max"`. A loss, a perplexity or an error
+            falls by default, and any other metric needs this.
         min_delta: The least improvement that counts.
 
     Example:
@@ -188,12 +198,12 @@ class EarlyStopping(Hook[dict[str, Any]]):
 
     patience: int = 3
     monitor: str = "loss"
-    mode: str = "min"
+    mode: str | None = None
     min_delta: float = 0.0
 
     def __post_init__(self) -> None:
         arguments.positive_int("patience", self.patience)
-        arguments.one_of("mode", self.mode, ("min", "max"))
+        object.__setattr__(self, "mode", direction("mode", self.mode, self.monitor))
         if self.min_delta != 0:
             arguments.number_between("min_delta", self.min_delta, 0)
 
@@ -212,7 +222,7 @@ class EarlyStopping(Hook[dict[str, Any]]):
         return bool(hook_state["waited"] >= self.patience)
 
 
-def watched_by(hook: Hook[Any]) -> list[str] | None:
+def watched_by(hook: Hook[Any]) -> list[str | None] | None:
     """The metric and the mode for which the hook's state holds a best value, if it does."""
     return (
         [hook.monitor.removeprefix("eval_"), hook.mode] if isinstance(hook, EarlyStopping) else None
@@ -222,3 +232,28 @@ def watched_by(hook: Hook[Any]) -> list[str] | None:
 def evaluated_averages(hooks: Sequence[Hook[Any]]) -> list[int]:
     """The positions of the hooks whose state is to be evaluated in the place of the parameters."""
     return [i for i, hook in enumerate(hooks) if isinstance(hook, EMA) and hook.evaluate]
+
+
+def first_statistics(hooks: Sequence[Hook[Any]], model_state: PyTree) -> HookStates:
+    """What follows the hooks' states: the average of the statistics, if an EMA is evaluated."""
+    if not evaluated_averages(hooks) or not any(
+        map(trees.is_inexact, jax.tree.leaves(model_state))
+    ):
+        return ()
+    return ({"model_state": EMA().init(_statistics_in(model_state))},)
+
+
+def is_of_statistics(hook_state: PyTree) -> bool:
+    return isinstance(hook_state, dict) and hook_state.keys() == {"model_state"}
+
+
+def with_statistics_averaged(
+    hooks: Sequence[Hook[Any]], states: HookStates, model_state: PyTree, logs: Logs
+) -> HookStates:
+    new = {"model_state": _statistics_in(model_state)}
+    pairs = itertools.product(evaluated_averages(hooks), states[len(hooks) :])
+    return *states[: len(hooks)], *(hooks[i].after_update(old, new, logs) for i, old in pairs)
+
+
+def _statistics_in(model_state: PyTree) -> PyTree:
+    return jax.tree.map(lambda x: x if trees.is_inexact(x) else None, model_state)

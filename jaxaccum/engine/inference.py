@@ -9,6 +9,7 @@ import optax
 from jaxaccum.base import trees
 from jaxaccum.base.trees import PyTree
 from jaxaccum.engine.hooks import Hook, evaluated_averages
+from jaxaccum.engine.models.function import Variables
 from jaxaccum.engine.state import EngineState
 
 
@@ -20,20 +21,23 @@ def with_chosen_params(state: EngineState) -> EngineState:
 
 
 def for_inference(state: EngineState) -> EngineState:
-    """`state` without the large arrays that `inference_params` does not read."""
+    """`state` without the large arrays that `inference_variables` does not read."""
     averages = trees.nodes_of_type(state.opt_state.inner_state, optax.contrib.ScheduleFreeState)
     inner_state = [found._replace(base_optimizer_state=None) for found in averages]
     return state._replace(opt_state=state.opt_state._replace(buffer=None, inner_state=inner_state))
 
 
-def inference_params(hooks: Sequence[Hook[Any]], state: EngineState) -> optax.Params:
-    params = state.params
+def inference_variables(hooks: Sequence[Hook[Any]], state: EngineState) -> Variables:
+    params, model_state = state.params, state.model_state
     for index in evaluated_averages(hooks):
-        if state.hook_states[index] is not None:  # A best checkpoint may be older than the hook.
-            return trees.cast_like(state.hook_states[index], params)
+        if state.hook_states[index] is None:  # A best checkpoint may be older than the hook.
+            break
+        for average in state.hook_states[len(hooks) :]:
+            model_state = trees.cast_like(average["model_state"], model_state)
+        return Variables(trees.cast_like(state.hook_states[index], params), model_state)
     for found in trees.nodes_of_type(state.opt_state.inner_state, optax.contrib.ScheduleFreeState):
         params = _averaged(found, params)
-    return params
+    return Variables(params, model_state)
 
 
 def _averaged(state: optax.contrib.ScheduleFreeState, params: optax.Params) -> PyTree:

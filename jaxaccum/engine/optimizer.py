@@ -2,6 +2,9 @@
 
 import contextlib
 import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,9 +13,14 @@ import optax
 from jaxaccum.base import trees
 from jaxaccum.base.trees import PyTree
 from jaxaccum.core.first_state import refuse_unsupported
+from jaxaccum.core.loss_scale import DEFAULT_SCALE
+from jaxaccum.core.settings import Settings
 from jaxaccum.core.state import AccumulationState
 from jaxaccum.core.transform import GradientAccumulation, settings_of
 from jaxaccum.core.update import Update
+from jaxaccum.engine.figures import hyperparameters
+from jaxaccum.engine.hooks import Hook, overridden
+from jaxaccum.precision import bfloat16
 
 
 def as_accumulation(optimizer: optax.GradientTransformation) -> Update:
@@ -30,10 +38,47 @@ def as_accumulation(optimizer: optax.GradientTransformation) -> Update:
     return dataclasses.replace(tx, nonfinite=tx.nonfinite or "skip_window")
 
 
+def with_default_scale(tx: Update, hooks: Sequence[Hook[Any]]) -> Update:
+    """For float16 products, in which small gradients would vanish."""
+    if tx.propagates or overridden(hooks, "after_backward"):
+        which = "nonfinite='propagate'" if tx.propagates else "an after_backward hook"
+        raise ValueError(
+            f"autocast=float16 needs a loss scale, and with {which} you must choose it. Give "
+            "GradientAccumulation a loss_scale, which is 1 for none."
+        )
+    return dataclasses.replace(tx, loss_scale=DEFAULT_SCALE)
+
+
+def check_precision(trained: optax.Params, window: AccumulationState) -> None:
+    """Raises for what the Engine's own rounding cannot make up for."""
+    bfloat16.refuse_float16(trained)
+    if not any(x.dtype == jnp.bfloat16 for x in jax.tree.leaves(trained)):
+        return
+    fragile = hyperparameters(window.inner_state), bfloat16.subtracted_moments(window.inner_state)
+    if any(x.dtype == jnp.bfloat16 for x in jax.tree.leaves(fragile)):
+        raise ValueError(
+            "For bfloat16 parameters, this optimizer keeps in bfloat16 what needs more digits, "
+            "such as b2=0.999 or a variance. Wrap it in jaxaccum.in_bfloat16, and go on from "
+            "engine.init(state.params)."
+        )
+
+
+def rounding_at_random(tx: Settings, trained: optax.Params, window: AccumulationState) -> Settings:
+    """With an optimizer under which bfloat16 parameters learn, and whose state stays as it is."""
+    is_rounded = trees.nodes_of_type(window.inner_state, bfloat16.Bfloat16State)
+    if is_rounded or not any(x.dtype == jnp.bfloat16 for x in jax.tree.leaves(trained)):
+        return tx
+    update = functools.partial(bfloat16.rounded_update, tx.optimizer, window.updates)
+    return dataclasses.replace(
+        tx, optimizer=optax.GradientTransformationExtraArgs(tx.optimizer.init, update)
+    )
+
+
 def refuse_accumulation_in(inner_state: PyTree) -> None:
     kinds = AccumulationState, optax.MultiStepsState
     if any(trees.nodes_of_type(inner_state, kind) for kind in kinds):
         raise ValueError(
             "optimizer hides an accumulation inside a chain or wrapper, where the Engine cannot "
-            "read its settings. Put it outermost: GradientAccumulation(optax.chain(...), steps)."
+            "read its settings. Put it outermost: GradientAccumulation(optax.chain(...), steps), "
+            "and clip with its clip_norm."
         )

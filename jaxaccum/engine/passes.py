@@ -19,6 +19,7 @@ from jaxaccum.data.batch import Batch
 from jaxaccum.engine import hooks
 from jaxaccum.engine.figures import Tally, Unit
 from jaxaccum.engine.objective import contribute
+from jaxaccum.engine.optimizer import check_precision
 from jaxaccum.engine.scoring import ByCotangent, ByCriterion, Scoring, Unscored
 from jaxaccum.engine.setup import Setup
 from jaxaccum.engine.state import EngineState, Pending
@@ -130,6 +131,14 @@ def evaluate(
     return Learned(tally.loss(jnp, 0), weight, tally, _unit(setup, result), result.aux)
 
 
+def weigh(setup: Setup, state: EngineState, batch: Batch) -> tuple[jax.Array, Unit]:
+    """A batch's weight. JAX drops all of the pass that this does not depend on."""
+    if setup.scoring.weight_fn is not None:
+        return jnp.float32(setup.scoring.weigh(batch)), Unit("tokens")
+    learned = evaluate(setup, state, batch)
+    return learned.weight, learned.unit
+
+
 def joined(own: Learned) -> Learned:
     """What the replicas have learned together, with the loss as it is logged."""
     if not own.weight.ndim:
@@ -148,7 +157,7 @@ def _check_state(setup: Setup, state: EngineState) -> None:
     """Raises unless the state was made with settings and a `frozen` like these."""
     tx, window, trained = setup.tx, state.opt_state, setup.freezing.trained(state.params)
     update.check_state(tx, window, state.params)
-    hooks.check_states(setup.hooks, state.hook_states)
+    check_precision(trained, window)
     if tx.keeps_buffer:
         changed = paths.names_in(trained) ^ paths.names_in(window.buffer)
     else:  # An optimizer can do without a gradient, but not without a moment.

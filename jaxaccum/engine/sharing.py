@@ -53,6 +53,7 @@ def _parted_like(trained: optax.Params, setup: Setup, state: EngineState) -> Par
 def _mapped(fn: Callable[[PyTree], PyTree], setup: Setup, state: EngineState) -> EngineState:
     pairs = zip(setup.hooks, state.hook_states)
     hook_states = tuple(fn(x) if shares_with(hook) else x for hook, x in pairs)
+    hook_states += state.hook_states[len(setup.hooks) :]
     return state._replace(params=fn(state.params), hook_states=hook_states)
 
 

@@ -21,6 +21,7 @@ from jaxaccum.engine import hooks, passes
 from jaxaccum.engine.figures import Logs, hyperparameters
 from jaxaccum.engine.frozen import with_trained
 from jaxaccum.engine.hooks import HookStates
+from jaxaccum.engine.optimizer import rounding_at_random
 from jaxaccum.engine.passes import Learned
 from jaxaccum.engine.setup import Setup
 from jaxaccum.engine.state import EngineState, Pending
@@ -78,7 +79,8 @@ def close(
 
         def after_update(hook_states: HookStates) -> HookStates:
             params, logs = with_trained(trained, state.params), _logs(window, loss)
-            return hooks.advance(setup.hooks, "after_update", hook_states, params, logs)
+            moved = hooks.advance(setup.hooks, "after_update", hook_states, params, logs)
+            return hooks.with_statistics_averaged(setup.hooks, moved, state.model_state, logs)
 
         hook_states = control.run_if(has_hook and window.updated, after_update, before.hook_states)
         return _Changing(trained, window, hook_states)
@@ -109,7 +111,10 @@ def _apply_and_clear(
         carry: tuple[optax.Params, AccumulationState],
     ) -> tuple[optax.Params, AccumulationState]:
         params, window = carry
-        updates, window = applying.optimize(tx, window, verdict, request._replace(params=params))
+        rounding = rounding_at_random(tx, params, window)
+        updates, window = applying.optimize(
+            rounding, window, verdict, request._replace(params=params)
+        )
         layout = tx.closing_layout
         return layout.whole(optax.apply_updates(layout.in_parts(params), updates)), window
 

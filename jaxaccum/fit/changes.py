@@ -51,13 +51,15 @@ def with_hooks_matched(
         else:
             others.append(leaf)
     known = (run or {}).get("hooks") or [{"watched": x} for x in (run or {}).get("watched", [])]
-    present, fresh = hooks_as_json(hooks), set(range(len(hooks)))
+    # The average of the statistics follows the hooks' states, and is known by its leaves alone.
+    present: list[Json] = [*hooks_as_json(hooks), {}]
+    fresh = set(range(len(like.hook_states)))
 
     def fits(old: int, new: int, traits: tuple[str, ...]) -> bool:
         before = known[old] if old < len(known) else {}
         names = [x.path for x in of_hooks[old]], paths.names_in(like.hook_states[new])
         stored, wanted = (set(map(paths.former_name, x)) for x in names)
-        is_alike = all(before.get(x, present[new][x]) == present[new][x] for x in traits)
+        is_alike = all(before[x] == present[new].get(x) for x in traits if x in before)
         return is_alike and stored == wanted
 
     for traits in ("type", "watched", "decay"), ("type", "watched"):
@@ -66,7 +68,7 @@ def with_hooks_matched(
                 fresh.remove(new)
                 renamed = (f"hook_states/{new}/{x.path}".rstrip("/") for x in of_hooks[old])
                 others += [x._replace(path=path) for x, path in zip(of_hooks.pop(old), renamed)]
-    fresh = {index for index in fresh if jax.tree.leaves(like.hook_states[index])}
+    fresh = {index for index in fresh - {len(hooks)} if jax.tree.leaves(like.hook_states[index])}
     for index in sorted(fresh):
         logger.warning("The checkpoint has no state for %s, which starts afresh.", hooks[index])
     return others, fresh

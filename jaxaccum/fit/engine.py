@@ -8,7 +8,7 @@ from jaxaccum.base import arguments
 from jaxaccum.checkpoints.states import fetched, placed
 from jaxaccum.data.epochs import Epochs, Loader
 from jaxaccum.engine.engine import StepwiseEngine
-from jaxaccum.engine.inference import for_inference, inference_params
+from jaxaccum.engine.inference import for_inference, inference_variables
 from jaxaccum.engine.models.function import Variables
 from jaxaccum.engine.state import EngineState, check_state
 from jaxaccum.fit.evaluation import Evaluation
@@ -40,21 +40,22 @@ class Engine(StepwiseEngine):
         keyword_inputs: Passes a dict of inputs as keywords, as in `model(input_ids=...)`. A batch
             may then be one dict, whose entry `"labels"` goes to the criterion.
         weight_fn: Counts the tokens that the loss is the mean of, from the batch as the loader
-            gives it. The default is the number of rows. A loss that is a `Mean` needs none, except
-            for `padding`, which is checked with it.
+            gives it. The default is the count that the loss divides by, or else the number of
+            rows.
         metrics_fn: Takes what `criterion` takes, and returns a dict of metrics. A scalar is a
             mean like the loss, a `Mean` has its own count, and any other array is summed.
         finish_metrics: Takes the dict of the loss and the summed metrics on the host, and returns a
             dict of further ones, such as the perplexity.
         train_metrics: Whether training computes the metrics too, and not only evaluation.
-        autocast: `jnp.bfloat16` or `jnp.float16`, to run the model under `autocast`.
+        autocast: `jnp.bfloat16` or `jnp.float16`, to run the model under `autocast`. With
+            float16, a transform without a loss scale gets a dynamic one that starts at 4,096.
         microbatch_size: Splits each batch further, as `value_and_grad` does.
         coupled: For a loss that compares rows. Only the model is split, as by `microbatched`, and
             the criterion and the metrics see the outputs for the whole batch, from all devices.
         frozen: The parameters not to train: a function of a path such as `"encoder/0/kernel"`, an
             NNX filter, or booleans shaped like (a prefix of) the parameters. They get no buffer and
             no optimizer state, and are never copied or donated. A frozen layer that is given in
-            inference mode stays in it.
+            inference mode stays in it. A function or a filter must match something.
         hooks: `Hook`s, which run in this order.
         switch_modes: Whether to put the model in training or inference mode for each pass. With
             `False`, its flags stay as they were given, and so do the defaults of its arguments.
@@ -81,7 +82,7 @@ class Engine(StepwiseEngine):
         check_state(state, allow_donated=True)
         best = read_best(checkpoint_dir, self._setup, state)
         best = fetched(for_inference(best))
-        variables = Variables(inference_params(self._setup.hooks, best), best.model_state)
+        variables = inference_variables(self._setup.hooks, best)
         return self._setup.model.export(
             placed(variables, Variables(state.params, state.model_state))
         )
@@ -112,7 +113,7 @@ class Engine(StepwiseEngine):
         keep_checkpoints: int | None = 2,
         save_frozen: bool = True,
         keep_best: str | None = None,
-        best_mode: str = "min",
+        best_mode: str | None = None,
         max_consecutive_skips: int | None = 50,
         progress: bool = True,
     ) -> tuple[EngineState, History]:
@@ -138,7 +139,8 @@ class Engine(StepwiseEngine):
             save_frozen: With `False`, checkpoints hold only a checksum of each frozen parameter.
             keep_best: Also keeps the checkpoint with the best value of this evaluation metric, such
                 as `"eval_loss"`, for `get_best_model`.
-            best_mode: Whether the best value is the `"min"` or the `"max"`.
+            best_mode: Whether the best value is the `"min"` or the `"max"`. A loss, a perplexity
+                or an error falls by default, and any other metric needs this.
             max_consecutive_skips: Raises `FloatingPointError` after so many skipped windows in a
                 row, or if all of a shorter run's were skipped. `None` never does.
             progress: Whether to show a progress bar.

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from jaxaccum.base import arguments
 from jaxaccum.data.windows import check_iterable
 from jaxaccum.engine import hooks, sharing
-from jaxaccum.engine.figures import Figures, evaluated
+from jaxaccum.engine.figures import Figures, direction, evaluated
 from jaxaccum.engine.setup import Setup
 from jaxaccum.engine.state import EngineState
 from jaxaccum.fit.progress import Best, Progress
@@ -20,7 +20,7 @@ class Evaluation:
     loader: Iterable[object] | None
     every: int | None
     keep_best: str | None
-    best_mode: str
+    best_mode: str | None
 
     def __post_init__(self) -> None:
         if self.every is not None:
@@ -31,12 +31,12 @@ class Evaluation:
             raise ValueError("eval_every needs an eval_loader.")
         if isinstance(self.loader, Iterator):
             raise TypeError("eval_loader is read more than once, so it cannot be an iterator.")
-        arguments.one_of("best_mode", self.best_mode, ("min", "max"))
         if not isinstance(self.keep_best, str | None):
             raise TypeError(
                 "keep_best must name a metric, such as 'eval_loss', got "
                 f"{arguments.describe(self.keep_best)}."
             )
+        direction("best_mode", self.best_mode, self.keep_best or "loss")
 
     def is_due(self, progress: Progress) -> bool:
         if self.every is None:
@@ -48,12 +48,13 @@ class Evaluation:
         if self.keep_best is None:
             return None
         figure = evaluated(metrics, self.keep_best, "keep_best")
-        new = Best(self.keep_best.removeprefix("eval_"), self.best_mode, figure, checkpoint="")
+        mode = direction("best_mode", self.best_mode, self.keep_best)
+        new = Best(self.keep_best.removeprefix("eval_"), mode, figure, checkpoint="")
         if math.isnan(figure):
             return None
         if best is None or (best.metric, best.mode) != (new.metric, new.mode):
             return new
-        is_better = figure < best.figure if self.best_mode == "min" else figure > best.figure
+        is_better = figure < best.figure if mode == "min" else figure > best.figure
         return new if is_better else None
 
 

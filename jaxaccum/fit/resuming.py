@@ -87,9 +87,12 @@ def _in_the_place_of(given: EngineState, on_host: EngineState, setup: Setup) -> 
     pairs = zip(on_host.hook_states, given.hook_states)
     like = given._replace(hook_states=tuple(None if read is None else x for read, x in pairs))
     state = states.placed(on_host, like)
-    hook_states = tuple(
-        first_hook_state(setup, hook, state.params) if read is None else read
-        for hook, read in zip(setup.hooks, state.hook_states)
+    hook_states = (
+        tuple(
+            first_hook_state(setup, hook, state.params) if read is None else read
+            for hook, read in zip(setup.hooks, state.hook_states)
+        )
+        + state.hook_states[len(setup.hooks) :]
     )
     hook_states = mesh.replicate_loose(hook_states, mesh.mesh_of(state.params))
     return sharing.joined(setup, *sharing.parted(setup, state._replace(hook_states=hook_states)))

@@ -16,8 +16,9 @@ from jaxaccum.checkpoints import folder, states
 from jaxaccum.checkpoints.writer import Writer
 from jaxaccum.data.position import Position
 from jaxaccum.engine import hooks, sharing
+from jaxaccum.engine.first_state import completed
 from jaxaccum.engine.setup import Setup
-from jaxaccum.engine.state import EngineState, check_state, idle
+from jaxaccum.engine.state import EngineState, check_state, idle, is_donated
 from jaxaccum.fit import changes, resuming, stored_run
 from jaxaccum.fit.packed_history import Packer
 from jaxaccum.fit.progress import Best, Progress
@@ -68,6 +69,7 @@ class Saver:
         # In a notebook, the cell is often run again with the state that its first run used up.
         check_state(state, allow_donated=True)
         hooks.check_states(self.setup.hooks, state.hook_states)
+        state = state if is_donated(state) else completed(self.setup, state)
         if self.writer is None:
             return Snapshot(idle(state), Progress(), Position()), False
         if (resumed := resuming.latest_in(self.writer.directory, self.setup, state)) is None:

@@ -60,13 +60,48 @@ def in_bfloat16(optimizer: optax.GradientTransformation) -> optax.GradientTransf
     ) -> tuple[optax.Updates, Bfloat16State]:
         if params is None and any(map(_is_bfloat16, jax.tree.leaves(grads))):
             raise ValueError("in_bfloat16 needs the parameters: update(grads, state, params).")
-        updates, inner_state = inner.update(*_widened((grads, state.inner_state, params)), **extra)
-        inner_state = _rounded(inner_state, state.inner_state, 2 * state.roundings, _as_stored)
-        if params is not None:
-            updates = _rounded(updates, params, 2 * state.roundings + 1, _as_update)
+        refuse_float16(grads if params is None else params)
+        updates, inner_state = rounded_update(
+            inner, state.roundings, grads, state.inner_state, params, **extra
+        )
         return updates, Bfloat16State(state.roundings + 1, inner_state)
 
     return optax.GradientTransformationExtraArgs(init, update)
+
+
+def rounded_update(
+    optimizer: optax.GradientTransformationExtraArgs,
+    turn: jax.Array,
+    /,
+    grads: optax.Updates,
+    state: optax.OptState,
+    params: optax.Params | None,
+    **extra: object,
+) -> tuple[optax.Updates, optax.OptState]:
+    """The optimizer's update in float32, rounded with the noise of that `turn`."""
+    updates, new_state = optimizer.update(*_widened((grads, state, params)), **extra)
+    if params is not None:
+        updates = _rounded(updates, params, 2 * turn + 1, _as_update)
+    return updates, _rounded(new_state, state, 2 * turn, _as_stored)
+
+
+def subtracted_moments(state: optax.OptState) -> Arrays:
+    """Those of a centred RMSProp. Their difference is a variance, which rounding makes negative."""
+
+    def is_centred(node: object) -> bool:
+        return type(node).__name__.startswith("ScaleByRStdDev")  # optax exports only one of two.
+
+    return jax.tree.leaves(list(filter(is_centred, jax.tree.leaves(state, is_centred))))
+
+
+def refuse_float16(params: optax.Params) -> None:
+    for name, leaf in trees.named_leaves(params, "params").items():
+        if getattr(leaf, "dtype", None) == jnp.float16:
+            raise ValueError(
+                f"{name} is float16, in which small updates and an optimizer's moments vanish. "
+                "Cast the trained parameters to float32 or bfloat16, as with optax.tree.cast. For "
+                "float16 products, use autocast."
+            )
 
 
 def _is_bfloat16(leaf: object) -> bool:
@@ -112,12 +147,13 @@ def _first_state(optimizer: optax.GradientTransformation, params: optax.Params) 
     arrays, with_arrays = trees.pick(params)
     state = optimizer.init(_widened(params))
     copies = _made_of(arrays, lambda arrays: optimizer.init(_widened(with_arrays(arrays))))
+    fragile = set(map(id, subtracted_moments(state)))
 
     def stored(
         x: jax.Array, owner: tuple[trees.Path, jax.Array | None], is_copy: bool
     ) -> jax.Array:
         fields, param = paths.name_of(owner[0]).split("/"), owner[1]
-        if param is None or x.dtype != jnp.float32 or "hyperparams" in fields:
+        if param is None or x.dtype != jnp.float32 or "hyperparams" in fields or id(x) in fragile:
             return x
         # L-BFGS starts its copy as zeros.
         dtype = param.dtype if is_copy or fields[-1] == "params" else jnp.bfloat16

@@ -86,10 +86,13 @@ def test_the_engine_with_its_hooks(form, tmp_path):
         shutil.copytree(FIXTURES / "format_3" / form, tmp_path / form)
         state = jaxaccum.restore_checkpoint(tmp_path / form, like)
     else:
-        state = load(3, form, like._replace(key=jax.random.key_data(like.key)))
+        # The upgrade step: it has no average of the statistics, which the Engine then starts.
+        like = like._replace(key=jax.random.key_data(like.key), hook_states=like.hook_states[:2])
+        state = load(3, form, like)
         state = state._replace(key=jax.random.wrap_key_data(state.key))
     assert engine.get_model(state)(jnp.ones(1)) == -1
     assert state.hook_states[1] == {"best": -1, "waited": 0}
     state, _ = engine.train_step(state, (jnp.zeros(1), jnp.ones(1)))
     assert (state.params, state.model_state) == (-5, {"mean": 1.375})
     assert engine.get_model(state)(jnp.ones(1)) == -3
+    assert state.hook_states[2] == {"model_state": {"mean": (2.75 + 1.375) / 2}}

@@ -6,7 +6,7 @@ import numpy as np
 import optax
 import pytest
 from flax import nnx
-from helpers import optional
+from helpers import assert_close, optional
 
 from jaxaccum import EMA, Engine
 
@@ -37,7 +37,12 @@ def test_the_average_is_judged_and_kept_but_not_trained_on(tmp_path):
     engine = Engine(
         jnp.multiply, optax.sgd(1.0), lambda y, _: y.sum(), metrics_fn=metrics_fn, hooks=hooks
     )
-    options = {"eval_loader": [ROW], "keep_best": "off", "checkpoint_dir": tmp_path}
+    options = {
+        "eval_loader": [ROW],
+        "keep_best": "off",
+        "best_mode": "min",
+        "checkpoint_dir": tmp_path,
+    }
     state, history = engine.fit(engine.init(0.0), [ROW], epochs=3, progress=False, **options)
     assert history["loss"] == [0, -1, -2] and history["eval_loss"] == [-0.5, -1.25, -2.125]
     assert engine.get_best_model(state, tmp_path)(1.0) == -1.25
@@ -74,8 +79,58 @@ def test_a_parameter_that_the_model_writes_is_named():
             return super().__call__(x)
 
     engine = Engine(nnx.Sequential(Writing()), optax.sgd(0.0), mse)
-    with pytest.warns(UserWarning, match="writes to its parameter 'layers/0/w'"):
+    with pytest.raises(ValueError, match="writes to its parameter 'layers/0/w'"):
         engine.train_step(engine.init(), ROW)
+    assert engine.eval_step(engine.init(), ROW)["loss"] >= 0  # A stored state can still be used.
+
+
+@pytest.mark.skipif(not hasattr(nnx, "SpectralNorm"), reason="This Flax has none.")
+def test_spectral_norm_is_refused_until_its_kernel_is_put_back():
+    class Restoring(nnx.SpectralNorm):
+        def __call__(self, x):
+            kernel = self.layer_instance.kernel[...]
+            y = super().__call__(x)
+            self.layer_instance.kernel[...] = kernel
+            return y
+
+    def train(kind):
+        model = kind(nnx.Linear(2, 2, rngs=nnx.Rngs(0)), rngs=nnx.Rngs(1))
+        engine = Engine(model, optax.sgd(1.0), jnp.mean)
+        return model, engine.train_step(engine.init(), (np.ones((1, 2)), None))[0].params
+
+    with pytest.raises(ValueError, match=r"SpectralNorm.*put the old one back"):
+        train(nnx.SpectralNorm)
+    model, params = train(Restoring)
+    grads = nnx.grad(lambda model: model(jnp.ones((1, 2))).mean())(model)
+    assert_close(params, optax.tree.sub(nnx.state(model, nnx.Param), grads))
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize("transformation", ["remat", "jit", "scan", "carry", "vmap"])
+def test_a_layer_under_a_transformation_writes_nothing(transformation):
+    call = lambda layer, x: layer(x)
+
+    class Net(nnx.Module):
+        def __init__(self):
+            make = lambda key: nnx.Linear(1, 1, rngs=nnx.Rngs(key))
+            self.one, self.stack = make(0), nnx.vmap(make)(jax.random.split(jax.random.key(0)))
+
+        def __call__(self, x):
+            if transformation == "scan":
+                return nnx.scan(nnx.remat(call), in_axes=(0, nnx.Carry), out_axes=nnx.Carry)(
+                    self.stack, x
+                )
+            if transformation == "carry":
+                step = lambda carry: (carry[0], call(*carry))
+                return nnx.scan(step, in_axes=nnx.Carry, out_axes=nnx.Carry, length=2)(
+                    (self.one, x)
+                )[1]
+            if transformation == "vmap":
+                return nnx.vmap(call, in_axes=(0, None))(self.stack, x)
+            return getattr(nnx, transformation)(call)(self.one, x)
+
+    engine = Engine(Net(), optax.sgd(0.1), jnp.mean)
+    assert engine.train_step(engine.init(), (np.ones((1, 1)), None))[1]["updated"]
 
 
 def test_a_keras_model_is_pointed_to_the_recipe():

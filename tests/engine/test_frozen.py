@@ -129,8 +129,8 @@ def test_filters_choose_what_is_trained(frozen):
 
 
 @pytest.mark.parametrize("frozen", [nnx.BatchStat, "tag", lambda path: "kernal" in path])
-def test_a_filter_that_matches_nothing_draws_a_warning(frozen):
-    with pytest.warns(UserWarning, match=r"frozen matches no parameter.*'kernel'"):
+def test_a_filter_that_matches_nothing_is_refused(frozen):
+    with pytest.raises(ValueError, match=r"frozen matches no parameter.*'kernel'"):
         engine_for(lora(), frozen).init()
 
 
@@ -146,7 +146,7 @@ def test_the_trained_parameters_come_out_and_go_back_in():
 
 
 def test_an_average_that_warms_up_follows_a_short_run():
-    hooks = [EMA(), EMA(warmup=True), EMA(0.5, warmup=True)]
+    hooks = [EMA(warmup=False), EMA(), EMA(0.5, warmup=True)]
     engine = Engine(jnp.multiply, optax.sgd(1.0), lambda y: -y.sum(), hooks=hooks)
     state, _ = engine.fit(engine.init(0.0), [(np.ones(1), None)] * 21, progress=False)
     expected = np.zeros(3)

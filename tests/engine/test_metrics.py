@@ -123,7 +123,10 @@ def test_several_optimizers_learning_rates_are_told_apart():
             "column 'epoch' already",
         ),
         ({"finish_metrics": lambda _: 3}, "finish_metrics must return a dict"),
-        ({"hooks": [jaxaccum.EarlyStopping(monitor="confusion")]}, "'confusion' is an array"),
+        (
+            {"hooks": [jaxaccum.EarlyStopping(monitor="confusion", mode="max")]},
+            "'confusion' is an array",
+        ),
     ],
 )
 @pytest.mark.sweep
@@ -134,9 +137,7 @@ def test_bad_metrics(options, message):
 
 
 @pytest.mark.parametrize("name", ["value", "updates"])
-def test_a_metric_that_the_report_hides_is_named_in_a_warning(name):
+def test_a_metric_is_not_hidden_by_a_field_of_the_report(name):
     options = {"metrics_fn": lambda y, target: {name: 7.0}, "train_metrics": True}
     engine = jaxaccum.Engine(jnp.multiply, optax.sgd(0.0), jnp.vdot, **options)
-    with pytest.warns(UserWarning, match=f"{name!r} in the place of the metric"):
-        _, logs = engine.train_step(engine.init(1.0), (np.ones(1), np.ones(1)))
-    assert logs[name] == 1
+    assert engine.train_step(engine.init(1.0), (np.ones(1), np.ones(1)))[1][name] == 7

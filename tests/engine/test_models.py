@@ -1,7 +1,5 @@
 """Ordinary models that an engine could misread, in each model library."""
 
-import warnings
-
 import equinox as eqx
 import flax.linen as nn
 import jax
@@ -98,12 +96,21 @@ def test_layers_that_are_frozen_or_left_alone_stay_in_inference_mode(library, op
 
 @pytest.mark.parametrize("library", LIBRARIES)
 @pytest.mark.sweep
-def test_overriding_a_normalisation_layer_warns_once(library):
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        _, moved = trained(library, microbatch_size=2)
-    ours = [str(warning.message) for warning in caught if "switch_modes" in str(warning.message)]
-    assert moved and len(ours) == 1 and "'base/" in ours[0]
+def test_a_normalisation_layer_in_inference_mode_is_not_switched_unasked(library):
+    with pytest.raises(ValueError, match=r"'base/.*frozen=.*switch_modes=False.*model.train\(\)"):
+        trained(library, microbatch_size=2)
+
+
+def test_a_linen_flag_at_its_default_is_left_to_the_engine():
+    class Net(nn.Module):
+        train: bool = False
+
+        @nn.compact
+        def __call__(self, x):
+            return nn.BatchNorm(use_running_average=not self.train)(x)
+
+    engine, rows = Engine(Net(), optax.sgd(0.0), mse), (np.full((2, 1), 5.0), 0.0)
+    assert engine.train_step(engine.init(batch=rows), rows)[1]["loss"] == 0
 
 
 def test_a_frozen_normalisation_layer_without_parameters():
@@ -132,11 +139,25 @@ def test_the_labels_count_the_rows_if_the_inputs_disagree():
     assert state.params == 2
 
 
-def test_an_unclear_number_of_rows_draws_a_warning():
-    engine = Engine(lambda w, x: w * x["nodes"], optax.sgd(0.5), jnp.mean)
-    with pytest.warns(UserWarning, match="weight_fn"):
-        _, logs = engine.train_step(engine.init(0.0), (graph_batch(7, 0)[0], None))
-    assert logs["weight"] == 7
+@pytest.mark.parametrize("is_plain", [True, False])
+def test_where_the_inputs_disagree_the_loss_tells_the_rows_or_nothing_is_guessed(is_plain):
+    criterion = jnp.mean if is_plain else lambda y: jnp.ones(len(y)) @ y / len(y)
+    model = lambda w, table, nodes: w * nodes
+    engine = Engine(model, GradientAccumulation(optax.sgd(1.0), 2), criterion)
+    data = [((np.ones(3), nodes), None) for nodes in (np.full(1, 10.0), np.zeros(9))]
+    if is_plain:
+        assert engine.fit(engine.init(0.0), data, progress=False)[0].params == -1
+        return
+    with pytest.raises(ValueError, match=r"lengths \[1, 3\].*weight_fn"):
+        engine.fit(engine.init(0.0), data, progress=False)
+    alone = Engine(model, optax.sgd(1.0), criterion)  # One batch needs no weight.
+    assert alone.train_step(alone.init(0.0), data[0])[0].params == -10
+
+
+def test_a_mean_over_graphs_is_not_weighed_by_their_nodes():
+    engine = Engine(lambda w, x: w * x.mean()[None], GradientAccumulation(optax.sgd(0.5), 2), mse)
+    data = [(np.ones(nodes), np.full(1, label)) for nodes, label in ((2, 4.0), (6, 0.0))]
+    assert engine.fit(engine.init(0.0), data, progress=False)[0].params == 2
 
 
 def test_fp8_statistics_are_refused_wherever_they_would_be_summed():
@@ -147,8 +168,9 @@ def test_fp8_statistics_are_refused_wherever_they_would_be_summed():
         Engine(module, optax.sgd(0.1), mse).init(variables)
     with pytest.raises(ValueError, match="fp8"):
         jaxaccum.value_and_grad(loss_fn, microbatch_size=1)(variables, x)
-    with pytest.warns(UserWarning, match="fp8"):
-        GradientAccumulation(optax.sgd(0.1), 2).init(variables)
+    tx = GradientAccumulation(optax.sgd(0.1), 2)
+    with pytest.raises(ValueError, match="fp8"):
+        tx.update(variables, tx.init(variables))
     unsplit = jax.jit(jaxaccum.value_and_grad(loss_fn, microbatch_size=2))(variables, x)[1]
     (statistics,) = unsplit["_overwrite_with_gradient"].values()
     assert statistics["input_amax_history"].max() == 8

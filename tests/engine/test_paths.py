@@ -82,13 +82,13 @@ def test_frozen_is_asked_in_proportion_to_the_layers_and_only_while_compiling():
         asked, rngs = [], nnx.Rngs(0)
         model = nnx.Sequential(*(nnx.BatchNorm(1, rngs=rngs) for _ in range(layers)))
         model.eval()
+        model.layers[0].train()
         frozen = lambda path: asked.append(path) or path != "layers/0/bias"
         engine, batch = (
             Engine(model, optax.sgd(0.1), squared, frozen=frozen),
             (np.ones((2, 1)), None),
         )
-        with pytest.warns(UserWarning, match="'layers/0' was given in inference mode"):
-            state, _ = engine.train_step(engine.init(), batch)
+        state, _ = engine.train_step(engine.init(), batch)
         count = len(asked)
         engine.train_step(state, batch)
         assert len(asked) == count

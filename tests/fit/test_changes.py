@@ -111,7 +111,7 @@ def test_a_run_that_stopped_early_goes_on_without_its_hook(tmp_path):
 def test_early_stopping_starts_afresh_on_another_metric(tmp_path):
     def epochs_run(monitor):
         hooks, metrics_fn = (
-            [EarlyStopping(patience=2, monitor=monitor)],
+            [EarlyStopping(patience=2, monitor=monitor, mode="min")],
             lambda y: {"far": y[0] + 9},
         )
         engine = Engine(jnp.multiply, optax.sgd(0.0), jnp.sum, metrics_fn=metrics_fn, hooks=hooks)

@@ -71,7 +71,7 @@ def test_no_best_is_an_error_that_says_what_to_do(tmp_path):
     with pytest.raises(ValueError, match="keep_best needs"):
         fit(tmp_path, keep_best="eval_loss")
     with pytest.raises(ValueError, match="keep_best must be one of 'eval_loss', 'eval_distance'"):
-        fit(tmp_path, keep_best="accuracy", eval_loader=DATA)
+        fit(tmp_path, keep_best="accuracy", best_mode="max", eval_loader=DATA)
 
 
 def test_a_nan_run_warns_and_keeps_its_last_finite_checkpoint(tmp_path):

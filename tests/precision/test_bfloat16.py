@@ -167,3 +167,27 @@ def test_bad_input_and_other_leaves():
     updates, state = tx.update(grads, pickle.loads(pickle.dumps(tx.init(params))), params)
     np.testing.assert_array_equal(np.float32(updates[0]), [np.nan, -np.inf, 0])
     assert updates[1:3] == [None, np.float32(-0.1)] and state.roundings == 1
+
+
+@pytest.mark.parametrize("corrected", [False, True])
+def test_moments_that_are_subtracted_stay_wide(corrected):
+    optimizer = optax.rmsprop(1e-4, centered=True, bias_correction=corrected)
+    grads = jnp.asarray(np.random.default_rng(0).normal(0.01, 3e-4, (200, 512)), HALF)
+
+    def moved(tx, dtype):
+        step = lambda carry, grad: (apply(tx, *carry, grad.astype(dtype)), None)
+        start = jnp.ones(512, dtype)
+        (params, _), _ = jax.lax.scan(step, (start, tx.init(start)), grads)
+        return float(1 - params.mean(dtype=jnp.float32))
+
+    assert moved(in_bfloat16(optimizer), HALF) == pytest.approx(
+        moved(optimizer, jnp.float32), rel=0.02
+    )
+
+
+def test_the_rounding_is_lowered_once_for_leaves_of_one_shape():
+    def hashes(leaves):
+        tx, params = in_bfloat16(optax.adamw(1e-3)), [jnp.ones((4, 4), HALF)] * leaves
+        return jax.jit(tx.update).lower(params, tx.init(params), params).as_text().count("xor")
+
+    assert hashes(12) == hashes(2) > 0

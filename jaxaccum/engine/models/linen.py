@@ -51,7 +51,11 @@ class Model(FunctionModel[nn.Module]):
         if training and _mode_fields(as_given) != _mode_fields(module):
             # Linen makes its layers during a call, so only a trace shows the mode of each.
             before, after = (_layers_in_inference(call, x) for x in (as_given, module))
-            staying = self.modes.staying_in_inference(sorted(before - after), variables.params)
+            switched, params = sorted(before - after), variables.params
+            if _has_default_mode(self.model):
+                staying = self.modes.freezing.covered(switched, params)
+            else:
+                staying = self.modes.staying_in_inference(switched, params)
         with nn.intercept_methods(functools.partial(_keep_in_inference, staying)):
             outputs, state = call(module)
         old, new = (traverse_util.flatten_dict(x) for x in (variables.state, state))
@@ -100,6 +104,13 @@ class Model(FunctionModel[nn.Module]):
 def _mode_fields(module: nn.Module) -> dict[str, bool | None]:
     names = {field.name for field in dataclasses.fields(module)} & mode_flags(True).keys()
     return {name: getattr(module, name) for name in names}
+
+
+def _has_default_mode(module: nn.Module) -> bool:
+    """Whether its fields are as its class has them, so that the user has chosen no mode."""
+    defaults = {field.name: field.default for field in dataclasses.fields(module)}
+    defaults["use_running_average"] = None  # Even as a default, that is said of the statistics.
+    return all(given == defaults[name] for name, given in _mode_fields(module).items())
 
 
 def _flag_name(context: InterceptorContext) -> str | None:

@@ -1,9 +1,7 @@
 """Training and inference modes: how a model is told, and which layers are left as they are."""
 
 import dataclasses
-import functools
 import inspect
-import warnings
 from collections.abc import Callable, Sequence
 
 import optax
@@ -21,10 +19,6 @@ def mode_flags(training: bool) -> dict[str, bool]:
 class Modes:
     switches: bool
     freezing: Freezing
-    # A model is traced many times, for each program and shape.
-    warn_once: Callable[..., None] = dataclasses.field(
-        default_factory=lambda: functools.cache(warnings.warn)
-    )
 
     def keywords(
         self, fn: Callable[..., object], positional: int, training: bool, **keys: object
@@ -50,10 +44,10 @@ class Modes:
         """Of the layers that training mode would take out of inference, those that are frozen."""
         staying = self.freezing.covered(layers, params) if layers else set()
         if moving := [x.path for x in layers if x.is_normalisation and x.path not in staying]:
-            self.warn_once(
-                f"The layer {moving[0]!r} was given in inference mode, but the Engine switches it "
-                "to training, so its statistics will move. To keep it as it is, put it under "
-                "frozen=, or pass switch_modes=False.",
-                stacklevel=2,
+            raise ValueError(
+                f"The layer {moving[0]!r} was given in inference mode, and training would switch "
+                "it and move its statistics. To keep it as it is, put it under frozen=, or pass "
+                "switch_modes=False. To train it, give the model in training mode, as after "
+                "model.train()."
             )
         return staying

@@ -1,5 +1,6 @@
 """Flax NNX modules as models."""
 
+import functools
 import inspect
 from typing import Any
 
@@ -8,6 +9,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jaxaccum.base import paths, randomness, trees
+from jaxaccum.base.origins import Frame
 from jaxaccum.base.trees import PyTree
 from jaxaccum.core.buffer import clear_buffer
 from jaxaccum.engine.frozen import Layer
@@ -22,6 +24,8 @@ from jaxaccum.gradients.microbatched import Applied
 
 # What `Module.train` switches off.
 _INFERENCE_FLAGS = "use_running_average", "deterministic"
+# With these, a transformation takes a parameter apart and puts it together again.
+_MOVES = {"transpose", "reshape", "broadcast_in_dim", "squeeze", "copy", "sharding_constraint"}
 
 
 class Model(FunctionModel[Any]):
@@ -34,16 +38,12 @@ class Model(FunctionModel[Any]):
 
     def apply(self, variables: Variables, inputs: Call, key: jax.Array, training: bool) -> Applied:
         model: Any = self._for_training(variables) if training else self.export(variables)
-        keys = {"key": key, "rngs": nnx.Rngs(key)}
         before = dict(paths.with_names(nnx.state(model, nnx.Param)))
-        outputs = model(*inputs.args, **self._keywords(model.__call__, inputs, training, **keys))
+        outputs = self._run(model, inputs, key, training)
         after = paths.with_names(nnx.state(model, nnx.Param))
-        if written := [name for name, x in after if x is not before.get(name, x)]:
-            self.modes.warn_once(
-                f"The model writes to its parameter {written[0]!r} in the forward pass, as "
-                "SpectralNorm and WeightNorm do. That pass uses the new value, but only the "
-                "optimizer changes the Engine's parameters, so training differs from a plain loop."
-            )
+        # NNX's own transformations replace the parameters too, but with the same values.
+        if training and any(x is not before.get(name, x) for name, x in after):
+            self._refuse_written(variables, inputs, key)
         old, new = (dict(nnx.to_flat_state(x)) for x in (variables.state, nnx.state(model)))
         return Applied(outputs, nnx.from_flat_state(without_sown(old, new)))
 
@@ -76,6 +76,37 @@ class Model(FunctionModel[Any]):
             return clear_buffer(variable) if isinstance(variable, nnx.RngCount) else variable
 
         return jax.tree.map(restarted, state, is_leaf=lambda x: isinstance(x, nnx.Variable))
+
+    def _run(self, model: Any, inputs: Call, key: jax.Array, training: bool) -> PyTree:
+        keys = {"key": key, "rngs": nnx.Rngs(key)}
+        return model(*inputs.args, **self._keywords(model.__call__, inputs, training, **keys))
+
+    @functools.cached_property
+    def _checked(self) -> list[bool]:
+        """Not empty once the model is known to write nothing. It is traced for each program."""
+        return []
+
+    def _refuse_written(self, variables: Variables, inputs: Call, key: jax.Array) -> None:
+        if self._checked:
+            return
+        names = [name for name, _ in paths.with_names(variables.params)]
+
+        def params_after(params: PyTree) -> list[jax.Array]:
+            model = self._for_training(variables._replace(params=params))
+            self._run(model, inputs, key, True)
+            after = dict(paths.with_names(nnx.state(model, nnx.Param)))
+            return [after[name] for name in names]
+
+        frame = Frame(jax.make_jaxpr(params_after)(variables.params))
+        for index, (name, result) in enumerate(zip(names, frame.results())):
+            if result.inputs() != {index} or not result.primitives() <= _MOVES:
+                raise ValueError(
+                    f"The model writes to its parameter {name!r} in the forward pass, as "
+                    "SpectralNorm and WeightNorm do, but only the optimizer changes the Engine's "
+                    "parameters. To let the new value hold for that pass alone, put the old one "
+                    "back after the layer's call. Otherwise keep it in a variable that is no Param."
+                )
+        self._checked.append(True)
 
     def _as_given(self, variables: Variables) -> nnx.Module:
         # The map makes new Variables, which the model may change.
