@@ -7,28 +7,27 @@ from jaxaccum import moved  # noqa: F401  Importing it lets old pickles open.
 from jaxaccum.adapters.multisteps import from_multisteps
 from jaxaccum.base.compat import flax_mismatch
 from jaxaccum.base.totals import Mean
-from jaxaccum.checkpoints.api import restore_checkpoint, save_checkpoint
-from jaxaccum.checkpoints.errors import CheckpointError, CheckpointNotFoundError
+from jaxaccum.checkpoints.folder import CheckpointError, CheckpointNotFoundError
+from jaxaccum.checkpoints.saving import restore_checkpoint, save_checkpoint
+from jaxaccum.core.bfloat16 import Bfloat16State, in_bfloat16
 from jaxaccum.core.buffer import accumulate_buffer, clear_buffer
-from jaxaccum.core.folding import fold_replicas
 from jaxaccum.core.loss_scale import DynamicLossScale, scale_loss
-from jaxaccum.core.report import Report, report
-from jaxaccum.core.state import AccumulationState, reset
-from jaxaccum.core.transform import GradientAccumulation, flush
+from jaxaccum.core.state import AccumulationState, Report, WindowSums, fold_replicas, report, reset
+from jaxaccum.core.transform import GradientAccumulation, Update, flush
 from jaxaccum.data.padding import Padding
 from jaxaccum.data.windows import Windows, accumulate_gradient, windows
 from jaxaccum.diagnostics.equivalence import Equivalence, check_equivalence
-from jaxaccum.diagnostics.memory import suggest_microbatch_size
+from jaxaccum.diagnostics.memory import Temporary, suggest_microbatch_size
 from jaxaccum.engine.hooks import EMA, EarlyStopping, Hook
-from jaxaccum.engine.state import EngineState
+from jaxaccum.engine.memory import Memory
+from jaxaccum.engine.state import EngineState, Pending
 from jaxaccum.fit.engine import Engine
-from jaxaccum.fusing.fuse import fuse
 from jaxaccum.gradients.microbatched import microbatched
 from jaxaccum.gradients.value_and_grad import value_and_grad
 from jaxaccum.losses.cross_entropy import linear_cross_entropy, linear_log_probs
-from jaxaccum.parallel.per_replica import per_replica
-from jaxaccum.precision.autocast import autocast, full_precision
-from jaxaccum.precision.bfloat16 import in_bfloat16
+from jaxaccum.parallel.layouts import per_replica
+from jaxaccum.passes.autocast import autocast, full_precision
+from jaxaccum.passes.fuse import fuse
 
 if TYPE_CHECKING:
     from jaxaccum.adapters.cell import AccumulationCell
@@ -78,6 +77,12 @@ __all__ = [
     "value_and_grad",
     "windows",
 ]
+
+# A state, a transform or a result may hold these too, and so may its pickle.
+_HELD = Bfloat16State, Memory, Pending, Temporary, Update, WindowSums
+for _stored in (*_HELD, *map(globals().get, __all__)):
+    if isinstance(_stored, type):
+        _stored.__module__ = __name__
 
 # These subclass Flax's classes, so they are imported when they are first used.
 _NEEDS_FLAX = {"AccumulationCell": "cell", "TrainState": "train_state"}

@@ -1,34 +1,26 @@
-"""Where classes used to be. A pickle names the module of its class, and looks for it there."""
+"""Where pickles find our classes. A pickle names the module of its class, and looks for it there.
 
-import importlib
+Every stored class now names `jaxaccum` itself, so that a file can move without adding to this list.
+"""
+
 import sys
 import types
 
-# For each module that is gone, the present modules of the classes that it had.
-_MOVED = {
-    "gradients.equivalence": {"Equivalence": "diagnostics.equivalence"},
-    "training": {},
-    "training.cell": {"AccumulationCell": "adapters.cell"},
-    "training.checkpoints": {"CheckpointError": "checkpoints.errors"},
-    "training.data": {"Windows": "data.windows"},
-    "training.engine": {"Engine": "fit.engine"},
-    "training.hooks": dict.fromkeys(("Hook", "EMA", "EarlyStopping"), "engine.hooks"),
-    "training.memory": {"Memory": "engine.memory"},
-    "training.padding": {"Padding": "data.padding"},
-    "training.programs": {"Pending": "engine.state"},
-    "training.state": dict.fromkeys(("EngineState", "Pending"), "engine.state"),
-    "training.train_state": {"TrainState": "adapters.train_state"},
-}
+# The modules that earlier pickles name, and that are gone.
+_GONE = (
+    *("checkpoints.errors", "core.report", "core.update", "diagnostics.temporaries"),
+    *("gradients.equivalence", "precision", "precision.bfloat16", "training", "training.cell"),
+    *("training.checkpoints", "training.data", "training.engine", "training.hooks"),
+    *("training.memory", "training.padding", "training.programs", "training.state"),
+    "training.train_state",
+)
 
 
-class _OldModule(types.ModuleType):
-    """Imports a class only when it is asked for, since some need Flax."""
-
+class _GoneModule(types.ModuleType):
     def __getattr__(self, name: str) -> type:
-        homes = _MOVED[self.__name__.removeprefix("jaxaccum.")]
-        if name not in homes:
+        if name.startswith("__"):
             raise AttributeError(f"module {self.__name__!r} has no attribute {name!r}")
-        return getattr(importlib.import_module(f"jaxaccum.{homes[name]}"), name)
+        return getattr(sys.modules["jaxaccum"], name)
 
 
-sys.modules.update({f"jaxaccum.{old}": _OldModule(f"jaxaccum.{old}") for old in _MOVED})
+sys.modules.update({f"jaxaccum.{name}": _GoneModule(f"jaxaccum.{name}") for name in _GONE})

@@ -9,7 +9,7 @@ import pytest
 import jaxaccum
 
 LAYERS = [
-    *("base", "parallel", "core", "precision", "gradients", "fusing", "losses", "diagnostics"),
+    *("base", "parallel", "core", "passes", "gradients", "losses", "diagnostics"),
     *("checkpoints", "data", "engine", "fit", "adapters"),
 ]
 ROOT = pathlib.Path(jaxaccum.__file__).parent

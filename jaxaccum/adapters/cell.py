@@ -8,8 +8,8 @@ from flax import nnx
 
 from jaxaccum.adapters.chains import check_chain
 from jaxaccum.base import arguments, nnx_objects
-from jaxaccum.core.report import report
 from jaxaccum.core.settings import checked_optimizer
+from jaxaccum.core.state import report
 
 
 class AccumulationCell(nnx.Module):
@@ -64,3 +64,6 @@ class AccumulationCell(nnx.Module):
         self.optimizer.update(self.model, grads, value=loss, **keywords)
         self.optimizer.step[...] = self.step.astype(self.optimizer.step.dtype)
         return loss
+
+
+AccumulationCell.__module__ = "jaxaccum"  # Where its pickles look for it.

@@ -10,7 +10,7 @@ import optax
 
 from jaxaccum.base import trees
 from jaxaccum.core.state import AccumulationState, find_state, is_state
-from jaxaccum.core.update import Update
+from jaxaccum.core.transform import Update
 
 _FAULTS = {
     "bends": "changes each micro-batch's gradient in a way that is not linear, as clipping does",

@@ -9,7 +9,7 @@ from flax.training import train_state
 
 from jaxaccum.adapters.chains import check_chain
 from jaxaccum.base import arguments
-from jaxaccum.core.report import report
+from jaxaccum.core.state import report
 
 
 class TrainState(train_state.TrainState):
@@ -68,3 +68,6 @@ class TrainState(train_state.TrainState):
             opt_state=opt_state,
             **kwargs,
         )
+
+
+TrainState.__module__ = "jaxaccum"  # Where its pickles look for it.

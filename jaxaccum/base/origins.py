@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax.extend import core
 
-from jaxaccum.base import callers, compat, jaxprs
+from jaxaccum.base import compat, jaxprs
 from jaxaccum.base.compat import Atom, Equation, Jaxpr
 from jaxaccum.base.jaxprs import Scope, Values
 
@@ -51,7 +51,7 @@ class Frame:
         outside = max(
             (i for i, (_, x) in enumerate(frames) if x.primitive.name == "jit"), default=0
         )
-        return callers.users_line(line for _, x in frames[outside:] for line in compat.lines_of(x))
+        return jaxprs.users_line(line for _, x in frames[outside:] for line in compat.lines_of(x))
 
     def results(self) -> list["Value"]:
         return [Value(self, atom) for atom in self.body.outvars]

@@ -10,8 +10,40 @@ import tempfile
 import time
 from collections.abc import Iterator
 
-from jaxaccum.checkpoints.errors import CheckpointError
-from jaxaccum.checkpoints.names import plainly_named
+"""What can be wrong with a checkpoint or its folder."""
+
+
+class CheckpointError(ValueError):
+    """A checkpoint or its folder is damaged, foreign, unusable, or does not fit the state.
+
+    Nothing was changed. To start afresh where there is no checkpoint, catch only the subclass
+    `CheckpointNotFoundError`, so that damage is not mistaken for a first run.
+
+    Example:
+        >>> _ = jaxaccum.save_checkpoint("saved", jnp.zeros(2))
+        >>> try:
+        ...     jaxaccum.restore_checkpoint("saved", jnp.zeros(3))
+        ... except jaxaccum.CheckpointError as error:
+        ...     print("does not fit" in str(error))
+        True
+    """
+
+
+class CheckpointNotFoundError(CheckpointError):
+    """The folder does not exist, or holds no checkpoint yet.
+
+    Example:
+        >>> try:
+        ...     jaxaccum.restore_checkpoint("no-such-folder", jnp.zeros(2))
+        ... except jaxaccum.CheckpointNotFoundError:
+        ...     print("starting afresh")
+        starting afresh
+    """
+
+
+class DamagedCheckpointError(CheckpointError):
+    """Its files cannot be read, or are not all there. An earlier checkpoint may be whole."""
+
 
 PathLike = str | os.PathLike[str]
 
@@ -136,3 +168,43 @@ def is_on_google_drive(folder: pathlib.Path) -> bool:
         return False
     drives = (point for _, point, kind, *_ in mounts if kind == "fuse.drive")
     return any(map(folder.resolve().is_relative_to, drives))
+
+
+# They would read these as a pattern, a separator, a URL or a lock, or cannot encode them.
+_MISREAD = re.compile(r"[\[*?\\\ud800-\udfff]|(:|\.__lock)$")
+
+
+@contextlib.contextmanager
+def plainly_named(folder: pathlib.Path) -> Iterator[pathlib.Path]:
+    """`folder`, or a link to it with a name that Orbax takes as it is."""
+    if not any(map(_MISREAD.search, folder.parts[1:])):
+        yield folder
+        return
+    with tempfile.TemporaryDirectory() as scratch:
+        link = pathlib.Path(scratch, "folder")
+        link.symlink_to(folder, target_is_directory=True)
+        yield link
+
+
+@contextlib.contextmanager
+def with_its_arrays(checkpoint: pathlib.Path) -> Iterator[pathlib.Path]:
+    """As `plainly_named`, for reading the arrays of a checkpoint.
+
+    Up to format version 3, a bracket in the folder's name made Orbax leave the arrays' index in the
+    subfolder where it was written. Links show such a checkpoint as it should have been.
+    """
+    arrays = checkpoint / "arrays"
+    written = arrays / "ocdbt.process_0"
+    if (arrays / "manifest.ocdbt").exists() or not written.exists():
+        with plainly_named(checkpoint) as plain:
+            yield plain
+        return
+    with tempfile.TemporaryDirectory() as scratch:
+        view = pathlib.Path(scratch)
+        (view / "arrays").mkdir()
+        for source in checkpoint.iterdir():
+            if source != arrays:
+                (view / source.name).symlink_to(source)
+        for name, source in {x.name: x for x in (*arrays.iterdir(), *written.iterdir())}.items():
+            (view / "arrays" / name).symlink_to(source)
+        yield view

@@ -18,8 +18,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxaccum.checkpoints import names
-from jaxaccum.checkpoints.errors import CheckpointError, DamagedCheckpointError
+from jaxaccum.checkpoints.folder import (
+    CheckpointError,
+    DamagedCheckpointError,
+    plainly_named,
+    with_its_arrays,
+)
 
 VERSION = 4
 Json = Any
@@ -102,7 +106,7 @@ def write(path: pathlib.Path, leaves: list[Leaf], run: Json) -> None:
         "run_crc32": _json_checksum(run),
         "leaves": entries,
     }
-    with names.plainly_named(path.parent) as folder, _checkpointer() as (args, checkpointer):
+    with plainly_named(path.parent) as folder, _checkpointer() as (args, checkpointer):
         items = args.Composite(arrays=args.PyTreeSave(arrays), manifest=args.JsonSave(manifest))
         checkpointer.save(folder / path.name, items)
         checkpointer.wait_until_finished()
@@ -110,7 +114,7 @@ def write(path: pathlib.Path, leaves: list[Leaf], run: Json) -> None:
 
 def read_manifest(path: pathlib.Path) -> Json:
     with _reading(path, "is damaged, or is not a jaxaccum checkpoint"):
-        with names.plainly_named(path) as plain, _checkpointer() as (args, checkpointer):
+        with plainly_named(path) as plain, _checkpointer() as (args, checkpointer):
             items = checkpointer.restore(plain, args.Composite(manifest=args.JsonRestore()))
         manifest = items["manifest"]
         if manifest["format"] != "jaxaccum":
@@ -177,7 +181,7 @@ def _read_arrays(path: pathlib.Path, entries: Json, indices: list[Key]) -> dict[
     wanted = {str(index) for index in indices}
     with (
         _reading(path, "is damaged"),
-        names.with_its_arrays(path) as plain,
+        with_its_arrays(path) as plain,
         _checkpointer(wanted) as (args, checkpointer),
     ):
         stored = checkpointer.restore(plain, args.Composite(arrays=args.PyTreeRestore()))["arrays"]

@@ -3,6 +3,7 @@
 import collections
 import functools
 import pathlib
+import re
 from collections.abc import Mapping
 
 import jax
@@ -12,10 +13,11 @@ from jax.experimental import multihost_utils
 
 from jaxaccum.base import arguments, paths, trees
 from jaxaccum.base.trees import PyTree, Tree
-from jaxaccum.checkpoints import format, migrations
-from jaxaccum.checkpoints.errors import CheckpointError
+from jaxaccum.checkpoints import format
+from jaxaccum.checkpoints.folder import CheckpointError
 from jaxaccum.checkpoints.format import Deferred, Digest, Leaf
-from jaxaccum.core.folding import folded_like
+from jaxaccum.core.loss_scale import DEFAULT_SCALE
+from jaxaccum.core.state import folded_like
 from jaxaccum.parallel import mesh
 
 
@@ -62,7 +64,7 @@ def fitted(path: pathlib.Path, saved: list[Leaf], like: PyTree, shared: PyTree =
     try:
         wanted = paths.with_names(like)
         arrays = _matched(
-            migrations.completed(saved, dict(wanted)), wanted, set(map(id, jax.tree.leaves(shared)))
+            completed(saved, dict(wanted)), wanted, set(map(id, jax.tree.leaves(shared)))
         )
         return folded_like(jax.tree.unflatten(jax.tree.structure(like), arrays), like)
     except ValueError as error:
@@ -193,3 +195,35 @@ def _typed_like(leaf: Leaf, like: PyTree) -> PyTree:
 
 def _hint(path: str) -> str:
     return " With steps=1 there is no buffer." if "buffer" in path.split("/") else ""
+
+
+def completed(saved: list[Leaf], wanted: dict[str, PyTree]) -> list[Leaf]:
+    by_path = {leaf.path: leaf for leaf in saved}
+    added = []
+    for path in wanted.keys() - by_path.keys():
+        # The average of a statistic starts at that statistic.
+        source = by_path.get(re.sub(r"^hook_states/\d+/(?=model_state)", "", path))
+        if source is not None:
+            added.append(Leaf(path, _values(source).astype(wanted[path].dtype), False))
+    if "opt_state/loss_scale" in wanted.keys() - by_path.keys():
+        scale = np.float32(DEFAULT_SCALE.init_scale)
+        added.append(Leaf("opt_state/loss_scale", np.asarray(scale), False))
+        saved = [_times(x, scale) if _is_scaled(x.path) else x for x in saved]
+    return saved + added
+
+
+def _is_scaled(path: str) -> bool:
+    return f"{path}/".startswith(("opt_state/buffer/", "pending/grads/"))
+
+
+def _values(leaf: Leaf) -> np.ndarray:
+    return leaf.array.fetch() if isinstance(leaf.array, Deferred) else np.asarray(leaf.array)
+
+
+def _times(leaf: Leaf, scale: np.float32) -> Leaf:
+    def scaled() -> np.ndarray:
+        values = _values(leaf)
+        return np.asarray(values * scale, values.dtype) if trees.is_inexact(values) else values
+
+    is_deferred = isinstance(leaf.array, Deferred)
+    return leaf._replace(array=Deferred(leaf.array.digest, scaled) if is_deferred else scaled())  # type: ignore[union-attr]

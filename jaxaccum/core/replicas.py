@@ -1,20 +1,27 @@
 """Runs the cell on each replica. With `mesh=`, each has a slice of the buffer and of the sums."""
 
+import dataclasses
 import functools
+import warnings
 from collections.abc import Callable
-from typing import Concatenate, NamedTuple, ParamSpec, TypeVar
+from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
 
-from jaxaccum.base.trees import PyTree
-from jaxaccum.core import split_state
-from jaxaccum.core.microstep import MicroBatch
+import jax
+import optax
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+
+from jaxaccum.base import paths, trees
+from jaxaccum.base.trees import Arrays, PyTree, Tree
 from jaxaccum.core.settings import Settings
 from jaxaccum.core.state import AccumulationState
+from jaxaccum.parallel import mesh
 from jaxaccum.parallel.layouts import Layout, Mapped
 
 P = ParamSpec("P")
 Result = TypeVar("Result")
 Step = Callable[[AccumulationState, PyTree, PyTree], "Stepped"]
-Adding = Callable[[Settings, AccumulationState, MicroBatch], AccumulationState]
+Rows = TypeVar("Rows")
+Adding = Callable[[Settings, AccumulationState, Rows], AccumulationState]
 Closing = Callable[Concatenate[Settings, AccumulationState, P], tuple[Result, AccumulationState]]
 
 
@@ -26,17 +33,15 @@ class Stepped(NamedTuple):
     split: PyTree = None
 
 
-def each_with_its_own_batch(add: Adding) -> Adding:
+def each_with_its_own_batch(add: Adding[Rows]) -> Adding[Rows]:
     """Gives each replica its slice of the micro-batch. The replicas exchange nothing."""
 
     @functools.wraps(add)
-    def on_all(
-        settings: Settings, state: AccumulationState, batch: MicroBatch
-    ) -> AccumulationState:
+    def on_all(settings: Settings, state: AccumulationState, batch: Rows) -> AccumulationState:
         if settings.mesh is None:
             return add(settings, state, batch)
 
-        def step(state: AccumulationState, _: None, batch: MicroBatch) -> Stepped:
+        def step(state: AccumulationState, _: None, batch: Rows) -> Stepped:
             return Stepped(add(settings, state, settings.layout.unstacked(batch)))
 
         return adding(settings.layout, step, state, None, batch).state
@@ -54,14 +59,14 @@ def all_together(close: Closing[P, Result]) -> Closing[P, Result]:
         if settings.mesh is None:
             return close(settings, state, *args, **kwargs)
         if settings.shard_optimizer:
-            return split_state.closed(close, settings, state, *args, **kwargs)
+            return closed(close, settings, state, *args, **kwargs)
 
         def step(state: AccumulationState, shared: PyTree, _: None) -> Stepped:
             result, state = close(settings, state, *shared[0], **shared[1])
             return Stepped(state, result)
 
         new, result, _ = _on_each(settings.layout, step, state, (args, kwargs), None)
-        return result, split_state.kept_as_given(settings, new, state)
+        return result, kept_as_given(settings, new, state)
 
     return on_all
 
@@ -73,9 +78,7 @@ def adding(
     stepped = _on_each(
         layout, step, state._replace(inner_state=None, handler_states=()), shared, split
     )
-    return stepped._replace(
-        state=split_state.with_optimizer(stepped.state, split_state.optimizer_of(state))
-    )
+    return stepped._replace(state=with_optimizer(stepped.state, optimizer_of(state)))
 
 
 def _on_each(
@@ -98,3 +101,90 @@ def _without_window(state: AccumulationState) -> tuple[AccumulationState, dict[s
     """The part of a state that all replicas share, and the fields in which they differ."""
     window = {"buffer": state.buffer, "sums": state.sums}
     return state._replace(**dict.fromkeys(window)), window  # type: ignore[arg-type]
+
+
+Optimizer = tuple[optax.OptState, tuple[optax.OptState, ...]]  # Its state, and the handlers'.
+
+
+def optimizer_of(state: AccumulationState) -> Optimizer:
+    return state.inner_state, state.handler_states
+
+
+def with_optimizer(state: AccumulationState, optimizer: Optimizer) -> AccumulationState:
+    return state._replace(inner_state=optimizer[0], handler_states=optimizer[1])
+
+
+def made_split(
+    init: Callable[[optax.Params], Tree], params: optax.Params, devices: Mesh, axis: str
+) -> Tree:
+    """`init(params)`, with each leaf split from the start."""
+    arrays, with_arrays = trees.pick(params)
+
+    def first(arrays: Arrays) -> Tree:
+        return init(with_arrays(arrays))
+
+    shapes = jax.eval_shape(first, arrays)
+    pairs = zip(jax.tree.leaves(shapes), paths.owners(shapes, params))
+    specs = (split_spec(x, spec_following(x, param), devices, axis) for x, (_, param) in pairs)
+    shardings = trees.with_leaves(shapes, (NamedSharding(devices, spec) for spec in specs))
+    return jax.jit(first, out_shardings=shardings)(arrays)
+
+
+def spec_following(leaf: jax.Array, param: jax.Array | None) -> PartitionSpec:
+    """The parameter's sharding along the leaf's last dimensions, with an entry for each."""
+    own = [*mesh.spec_of(param), *[None] * leaf.ndim][: getattr(param, "ndim", 0)]
+    return PartitionSpec(*[None] * (leaf.ndim - len(own)), *own)
+
+
+def split_spec(leaf: jax.Array, spec: PartitionSpec, devices: Mesh, axis: str) -> PartitionSpec:
+    """`spec`, with `axis` along the first free dimension that it divides, if there is one."""
+    free = [i for i, size in enumerate(leaf.shape) if not (spec[i] or size % devices.shape[axis])]
+    if not free or not trees.is_inexact(leaf) or not leaf.size:
+        return spec
+    return PartitionSpec(*spec[: free[0]], axis, *spec[free[0] + 1 :])
+
+
+def closed(
+    close: Callable[..., tuple[Result, AccumulationState]],
+    settings: Settings,
+    state: AccumulationState,
+    *args: object,
+    **kwargs: object,
+) -> tuple[Result, AccumulationState]:
+    """`close(settings, state, ...)`, whose first result has a leaf for each of the buffer's."""
+    assert settings.mesh is not None
+    names = settings.mesh.axis_names
+    auto = Mesh(settings.mesh.devices, names, (AxisType.Auto,) * len(names))
+    arrays, rebuild = trees.pick((state, args, kwargs))
+
+    def run(arrays: Arrays) -> Any:
+        old, args, kwargs = rebuild(arrays)
+        result, new = close(dataclasses.replace(settings, mesh=auto), old, *args, **kwargs)
+        return jax.tree.leaves((result, _sharded_like(new, old)))
+
+    after = state if settings.keeps_buffer else state._replace(buffer=None)
+    specs = [PartitionSpec(*jax.typeof(x).sharding.spec[1:]) for x in jax.tree.leaves(state.buffer)]
+    specs += [jax.typeof(x).sharding.spec for x in jax.tree.leaves(after)]
+    leaves = mesh.call_with_auto_axes(jax.jit(run), arrays, out_specs=specs)
+    return trees.with_leaves((state.buffer, after), leaves)
+
+
+def kept_as_given(
+    settings: Settings, new: AccumulationState, old: AccumulationState
+) -> AccumulationState:
+    """Without the option, closing gathers a state that the user has split. This splits it again."""
+    specs = map(mesh.spec_of, jax.tree.leaves(optimizer_of(old)))
+    if any(settings.mesh_axis in jax.tree.leaves(spec) for spec in specs):
+        warnings.warn(
+            f"The optimizer's state is split over {settings.mesh_axis!r}, but every step gathers "
+            "it. Pass shard_optimizer=True to GradientAccumulation.",
+            stacklevel=2,
+        )
+    return _sharded_like(new, old)
+
+
+def _sharded_like(new: AccumulationState, old: AccumulationState) -> AccumulationState:
+    def like(x: jax.Array, before: jax.Array) -> jax.Array:
+        return mesh.sharded_like(x, before) if trees.is_traced(before) and before.ndim else x
+
+    return with_optimizer(new, trees.map_inexact(like, optimizer_of(new), optimizer_of(old)))

@@ -3,11 +3,14 @@
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 import optax
 
-from jaxaccum.base import arguments
+from jaxaccum.base import arguments, trees
 from jaxaccum.base.trees import PyTree, Tree, nodes_of_type
 from jaxaccum.core.buffer import clear_buffer
+from jaxaccum.parallel import mesh
 
 
 class WindowSums(NamedTuple):
@@ -100,3 +103,146 @@ def reset(state: Tree) -> Tree:
     micro_step, buffer, sums = clear_buffer((old.micro_step, old.buffer, old.sums))
     new = old._replace(micro_step=micro_step, buffer=buffer, sums=sums)
     return jax.tree.map(lambda node: new if is_state(node) else node, state, is_leaf=is_state)
+
+
+class Report(NamedTuple):
+    """The transform's counters and the figures of its last closed window, as scalar arrays.
+
+    Attributes:
+        updated: Whether the latest call ran the optimizer.
+        skipped: Whether the latest call dropped its micro-batch or its window as non-finite.
+        micro_step: The number of micro-batches in the open window.
+        updates: The number of optimizer updates so far.
+        skipped_windows: The number of windows dropped as non-finite.
+        consecutive_skips: The number of those since the last update. If it grows while
+            `loss_scale` stands at `min_scale`, the run is stuck and the scale is not the cause.
+        skipped_microbatches: The number of micro-batches dropped by `"skip_microbatch"`.
+        loss_scale: The scale in force, or 1 without one.
+        value: The last closed window's weighted mean of `value=`, or NaN if it had none.
+        weight: That window's total weight.
+        grad_norm: The norm of its mean gradient: unscaled, before handlers and clipping.
+
+    Example:
+        >>> state = jaxaccum.GradientAccumulation(optax.sgd(1.0), steps=2).init(0.0)
+        >>> jaxaccum.report(state)._asdict()["updates"].item()
+        0
+    """
+
+    updated: jax.Array
+    skipped: jax.Array
+    micro_step: jax.Array
+    updates: jax.Array
+    skipped_windows: jax.Array
+    consecutive_skips: jax.Array
+    skipped_microbatches: jax.Array
+    loss_scale: jax.Array
+    value: jax.Array
+    weight: jax.Array
+    grad_norm: jax.Array
+
+
+def report(state: PyTree) -> Report:
+    """Reads the counters of the accumulation, in or out of `jit`.
+
+    Args:
+        state: An `AccumulationState`, or anything that holds exactly one: the state of a chain,
+            a `TrainState`, an `nnx.Optimizer`.
+
+    Returns:
+        A `Report`. Its arrays are copies, so it outlives a state that is donated.
+
+    Raises:
+        ValueError: If `state` holds no accumulation state, or several.
+
+    Example:
+        >>> tx = jaxaccum.GradientAccumulation(optax.sgd(1.0), steps=2)
+        >>> state = tx.init(jnp.zeros(()))
+        >>> for loss in 1.0, 3.0:
+        ...     _, state = tx.update(jnp.ones(()), state, value=loss)
+        >>> bool(jaxaccum.report(state).updated), float(jaxaccum.report(state).value)
+        (True, 2.0)
+    """
+    found = find_state(state)
+    scale = found.loss_scale
+    if scale is None:
+        scale = jnp.ones_like(unboxed(found.updates), jnp.float32)
+    fields = Report(
+        updated=found.updated,
+        skipped=found.skipped,
+        micro_step=found.micro_step,
+        updates=found.updates,
+        skipped_windows=found.skipped_windows,
+        consecutive_skips=found.consecutive_skips,
+        skipped_microbatches=found.skipped_microbatches,
+        loss_scale=scale,
+        value=found.last_value,
+        weight=found.last_weight,
+        grad_norm=found.last_grad_norm,
+    )
+    return _copied(Report(*map(unboxed, fields)))
+
+
+@jax.jit
+def _copied(fields: Report) -> Report:
+    return jax.tree.map(jnp.copy, fields)
+
+
+def fold_replicas(state: Tree, like: PyTree) -> Tree:
+    """Moves a state to another number of replicas, mid-window too.
+
+    The replicas' sums and weights are added into the first new replica, so nothing is lost.
+    `restore_checkpoint` does this by itself. The arrays of `state` must all be on this host.
+
+    Args:
+        state: A state that holds exactly one `AccumulationState`, made with or without `mesh=`.
+        like: A fresh state of the same structure for the new devices, such as `tx.init(params)`.
+
+    Returns:
+        `state`, with the shapes and shardings of `like`.
+
+    Example:
+        >>> mesh = jax.sharding.Mesh(jax.devices()[:1], ("data",))
+        >>> params = jnp.zeros(3)
+        >>> old = jaxaccum.GradientAccumulation(optax.sgd(1.0), 4, mesh=mesh).init(params)
+        >>> new = jaxaccum.GradientAccumulation(optax.sgd(1.0), 4).init(params)
+        >>> old.buffer.shape, jaxaccum.fold_replicas(old, new).buffer.shape
+        ((1, 3), (3,))
+    """
+    find_state(state)
+    folded = folded_like(jax.device_get(state), like)
+    return jax.tree.map(
+        lambda x, target: mesh.placed_like(x, target) if trees.is_array(x) else x, folded, like
+    )
+
+
+def folded_like(state: Tree, like: PyTree) -> Tree:
+    """Folds any replica sums in a state on the host. Raises unless it then has `like`'s shapes."""
+
+    def fold(node: PyTree, target: PyTree) -> PyTree:
+        return _folded(node, target) if is_state(node) else node
+
+    def check(path: trees.Path, x: PyTree, target: PyTree) -> None:
+        if trees.is_array(x) and x.shape != jnp.shape(target):
+            raise ValueError(
+                f"state{jax.tree_util.keystr(path)} was saved with shape {x.shape}, but "
+                f"{jnp.shape(target)} is needed."
+            )
+
+    folded = jax.tree.map(fold, state, like, is_leaf=is_state)
+    jax.tree.map_with_path(check, folded, like)
+    return folded
+
+
+def _folded(state: AccumulationState, like: AccumulationState) -> AccumulationState:
+    old_replicas, new_replicas = (unboxed(s.sums.weight_sum).shape for s in (state, like))
+    if old_replicas == new_replicas:
+        return state
+
+    def fold(x: np.ndarray) -> np.ndarray:
+        total = x.astype(trees.widened(x)).sum(0) if old_replicas else x
+        folded = np.zeros(new_replicas + total.shape, x.dtype)
+        folded[0 if new_replicas else ...] = total
+        return folded
+
+    buffer, sums = jax.tree.map(fold, (state.buffer, state.sums))
+    return state._replace(buffer=buffer, sums=sums)

@@ -1,20 +1,26 @@
 """`GradientAccumulation`, the optax transformation."""
 
-from collections.abc import Sequence
+import dataclasses
+import difflib
+import re
+from collections.abc import Callable, Sequence
 
+import chex
 import jax
 import jax.numpy as jnp
 import optax
 from jax.typing import DTypeLike
 
-from jaxaccum.base import arguments, nnx_objects, trees
-from jaxaccum.base.trees import PyTree
-from jaxaccum.core import cell, microstep, settings
-from jaxaccum.core.applying import Request, working_dtypes
-from jaxaccum.core.buffer import clear_buffer
+from jaxaccum.base import arguments, jaxprs, nnx_objects, paths, totals, trees
+from jaxaccum.base.trees import PyTree, Tree
+from jaxaccum.core import cell, replicas, settings
+from jaxaccum.core.buffer import check_gradients, clear_buffer, new_buffer, scalar_dtype
+from jaxaccum.core.cell import MicroBatch
+from jaxaccum.core.closing import Request, working_dtypes
 from jaxaccum.core.loss_scale import DynamicLossScale
-from jaxaccum.core.state import AccumulationState
-from jaxaccum.core.update import Update, check_state
+from jaxaccum.core.settings import Settings
+from jaxaccum.core.state import AccumulationState, WindowSums
+from jaxaccum.parallel import mesh
 from jaxaccum.parallel.layouts import AxisName, layout_of
 
 
@@ -101,7 +107,7 @@ def GradientAccumulation(
     return optax.GradientTransformationExtraArgs(update.init, update)
 
 
-def settings_of(tx: object, name: str = "tx") -> Update:
+def settings_of(tx: object, name: str = "tx") -> "Update":
     """The settings of a transformation that `GradientAccumulation` returned."""
     update = getattr(tx, "update", None)
     if not isinstance(update, Update):
@@ -145,7 +151,7 @@ def flush(
         )
     update = settings_of(tx)
     check_state(update, state, params)
-    state = microstep.without_outcome(state)
+    state = cell.without_outcome(state)
     if not update.keeps_buffer:  # Then no window is ever open.
         return jax.tree.map(_no_update, params), state
     is_open = state.micro_step > 0
@@ -158,3 +164,218 @@ def flush(
 
 def _no_update(param: object) -> jax.Array | None:
     return clear_buffer(param) if trees.is_array(param) or trees.is_inexact(param) else None
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Update(Settings):
+    """The transform's `update`. As a field of the transform, it carries the settings everywhere."""
+
+    def __repr__(self) -> str:
+        return f"<update of GradientAccumulation(steps={self.steps})>"
+
+    def init(self, params: optax.Params) -> AccumulationState:
+        """The transform's `init`. A pickle of the transform looks for it here."""
+        return first_state(self, params)
+
+    def __call__(
+        self,
+        grads: optax.Updates,
+        state: AccumulationState,
+        params: optax.Params | None = None,
+        *,
+        weight: chex.Numeric | None = None,
+        value: chex.Numeric | None = None,
+        flush: chex.Numeric = False,
+        **extra: object,
+    ) -> tuple[optax.Updates, AccumulationState]:
+        arguments.real_scalar("flush", flush)
+        batch = MicroBatch(grads, value, 1 if weight is None else weight)
+        state = ready_for(batch, self, state, params)
+        dtypes = working_dtypes(state.buffer, grads, grads if params is None else params)
+        request = Request(params, dtypes, extra, passes_value=value is not None)
+
+        def run(keywords: dict[str, object]) -> tuple[optax.Updates, AccumulationState]:
+            return cell.update(self, state, batch, flush, request._replace(keywords=keywords))
+
+        _refuse_misspelt(extra, run)
+        return run(extra)
+
+
+def _refuse_misspelt(
+    keywords: dict[str, object], run: Callable[[dict[str, object]], object]
+) -> None:
+    """optax ignores unknown keywords. One that is like ours must matter to the optimizer."""
+
+    def program(keywords: dict[str, object]) -> str:
+        text = str(jaxprs.trace(lambda: run(keywords))[0])
+        return re.sub("0x[0-9a-f]+", "", text)  # The addresses of functions.
+
+    for name in keywords:
+        close = difflib.get_close_matches(name.lower(), ["weight", "value", "flush"], 1, 0.8)
+        if not (meant := close or re.findall("_(weight)s?$", name)):
+            continue
+        try:
+            is_ignored = program(keywords) == program(
+                {k: x for k, x in keywords.items() if k != name}
+            )
+        except TypeError:  # The optimizer needs it.
+            is_ignored = False
+        if is_ignored:
+            raise TypeError(
+                f"update got the keyword {name!r}, which neither it nor the optimizer uses. Did "
+                f"you mean {meant[0]}=?"
+            )
+
+
+def ready_for(
+    batch: MicroBatch, settings: Settings, state: AccumulationState, params: optax.Params | None
+) -> AccumulationState:
+    """Checks the arguments. With `steps=1`, adds a buffer that lives until the window closes."""
+    totals.refuse_visibly_bad(batch.weight)
+    settings.layout.check_stacked(batch._asdict())
+    check_state(settings, state, params)
+    if settings.keeps_buffer and arguments.has_fp8_statistics(state.buffer):
+        raise ValueError(arguments.FP8_PROBLEM)
+    if not settings.keeps_buffer:
+        state = state._replace(buffer=_passing_buffer(settings, batch.grads, params))
+    check_gradients(batch.grads, state.buffer, replicas=len(settings.layout.shape))
+    return state
+
+
+def check_state(settings: Settings, state: object, params: optax.Params | None) -> None:
+    """Raises unless `state` was made with settings like these."""
+    if not isinstance(state, AccumulationState):
+        raise TypeError(
+            f"state must be the AccumulationState from init, got {arguments.describe(state)}. "
+            "The order is update(grads, state, params). Restore a checkpoint into that type."
+        )
+    has_buffer = state.buffer is not None
+    if has_buffer != settings.keeps_buffer and jax.tree.leaves((params, state.buffer)):
+        raise ValueError(
+            f"steps is {settings.steps}, but the state was made with steps"
+            f"{' above 1' if has_buffer else '=1'}, and steps=1 keeps no buffer. Start from "
+            "tx.init(params)._replace(inner_state=state.inner_state)."
+        )
+    if (state.loss_scale is None) != (settings.loss_scale is None):
+        raise ValueError(
+            f"loss_scale is {settings.loss_scale}, but the state was made "
+            f"{'with' if settings.loss_scale is None else 'without'} one. Start from "
+            "tx.init(params)._replace(inner_state=state.inner_state)."
+        )
+    if len(state.handler_states) != len(settings.handlers):
+        raise ValueError(
+            f"There are {len(settings.handlers)} handlers, but the state was made with "
+            f"{len(state.handler_states)}."
+        )
+    if (found := jnp.shape(state.sums.weight_sum)) != settings.layout.shape:
+        raise ValueError(
+            f"The state has a replica axis of shape {found}, but this transform needs "
+            f"{settings.layout.shape}. Convert it with "
+            "jaxaccum.fold_replicas(state, tx.init(params))."
+        )
+
+
+def _passing_buffer(
+    settings: Settings, grads: optax.Updates, params: optax.Params | None
+) -> PyTree:
+    def zeros(grad: jax.Array) -> jax.Array:  # The gradient of an integer has the type float0.
+        return jnp.zeros_like(grad) if trees.is_numeric(grad) else jnp.zeros(grad.shape, int)
+
+    if params is None:
+        return new_buffer(jax.tree.map(zeros, grads))
+    # An unfiltered Equinox model has leaves where its gradient has None.
+    untrained = {p for p, g in trees.named_leaves(grads, "", keep_none=True).items() if g is None}
+    trained = jax.tree.map_with_path(
+        lambda path, x: None if jax.tree_util.keystr(path) in untrained else x, params
+    )
+    return settings.layout.zeros_for_each(new_buffer(trained))
+
+
+_UNSUPPORTED = {
+    optax.LookaheadState: (
+        "optax.lookahead is unsupported: its parameters have another structure than its gradients. "
+        "Give it the gradient from jaxaccum.value_and_grad, without the wrapper."
+    ),
+    optax.contrib.DifferentiallyPrivateAggregateState: (
+        "optax.contrib.dpsgd and differentially_private_aggregate are unsupported: they need a "
+        "gradient for each example, and a window keeps only the sum. Clip each example's gradient "
+        "in the micro-batch, and add the noise inside the wrapper."
+    ),
+}
+
+
+def refuse_unsupported(optimizer_state: PyTree) -> None:
+    for kind, message in _UNSUPPORTED.items():
+        if trees.nodes_of_type(optimizer_state, kind):
+            raise ValueError(message)
+
+
+def first_state(settings: Settings, params: optax.Params) -> AccumulationState:
+    dtype = jnp.result_type(scalar_dtype(params), settings.buffer_dtype or jnp.float32)
+
+    # Each field gets an array of its own, because one array cannot be donated twice.
+    def count() -> jax.Array:
+        return jnp.zeros((), jnp.int32)
+
+    def real(value: float) -> jax.Array:
+        return jnp.full((), value, dtype)
+
+    settings.layout.check_params(params)
+    buffer = new_buffer(params, settings.buffer_dtype) if settings.keeps_buffer else None
+    sums = WindowSums(real(0), real(0), real(0), count())
+    buffer, sums = settings.layout.zeros_for_each((buffer, sums))
+
+    rule = settings.loss_scale
+    scale = rule.init_scale if isinstance(rule, DynamicLossScale) else rule
+    states = _optimizer_states(settings, params)
+    refuse_unsupported(states)
+    inner_state, handler_states = _owned(states, params)
+    state = AccumulationState(
+        micro_step=count(),
+        buffer=buffer,
+        inner_state=inner_state,
+        handler_states=handler_states,
+        window_steps=settings.window_length(0),
+        sums=sums,
+        loss_scale=None if scale is None else jnp.asarray(float(scale), jnp.float32),
+        good_windows=count(),
+        updated=jnp.zeros((), bool),
+        skipped=jnp.zeros((), bool),
+        updates=count(),
+        skipped_windows=count(),
+        consecutive_skips=count(),
+        skipped_microbatches=count(),
+        last_value=real(jnp.nan),
+        last_weight=real(0),
+        last_grad_norm=real(0),
+    )
+    return mesh.replicate_loose(state, settings.mesh or mesh.mesh_of(params))
+
+
+def _optimizer_states(settings: Settings, params: optax.Params) -> replicas.Optimizer:
+    def init(params: optax.Params) -> replicas.Optimizer:
+        return settings.optimizer.init(params), tuple(h.init(params) for h in settings.handlers)
+
+    if settings.shard_optimizer and settings.mesh is not None:
+        return replicas.made_split(init, params, settings.mesh, settings.mesh_axis)
+    states = init(params)
+    # Under jit, the zeros that an optimizer starts from have lost their parameters' shardings.
+    leaves = (
+        mesh.sharded_like(x, param) if trees.is_traced(param) and trees.is_inexact(x) else x
+        for x, (_, param) in zip(jax.tree.leaves(states), paths.owners(states, params))
+    )
+    return trees.with_leaves(states, leaves)
+
+
+def _owned(states: Tree, params: optax.Params) -> Tree:
+    """An optimizer's first state, strongly typed and safe to donate beside `params`."""
+    seen = set(map(id, jax.tree.leaves(params)))
+
+    def own(leaf: object) -> object:
+        if not trees.is_numeric(leaf):
+            return leaf
+        repeated = id(leaf) in seen  # Schedule-free and Prodigy keep the parameters themselves.
+        seen.add(id(leaf))
+        return jnp.asarray(leaf, jnp.result_type(leaf), copy=repeated or None)
+
+    return jax.tree.map(own, states)

@@ -3,17 +3,60 @@
 import array
 import collections
 import copy
+import dataclasses
 import functools
-from collections.abc import Iterable, Iterator
-from typing import Any, Generic
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, Generic, Self, TypeVar
 
 import jax
 import optax
 
 from jaxaccum.base import arguments
+from jaxaccum.core.settings import Settings, StepsSchedule
 from jaxaccum.core.transform import GradientAccumulation
-from jaxaccum.data.remainder import REMAINDERS, Epoch, Item, count_updates
 from jaxaccum.parallel.batches import check_depth
+
+REMAINDERS = ("flush", "drop", "carry")
+Item = TypeVar("Item")
+
+
+class Epoch(Generic[Item]):
+    """One epoch's batches. It reads only as far ahead as the rule needs."""
+
+    def __init__(self, batches: Iterator[Item], remainder: str, ahead: Iterable[Item] = ()) -> None:
+        self.unread, self.remainder = batches, remainder
+        self.ahead = collections.deque(ahead)
+
+    def has_next(self, opens: int | None) -> bool:
+        """Whether to go on with `ahead[0]`. `opens` is the length of the window it would open."""
+        return self._has(opens if opens and self.remainder == "drop" else 1)
+
+    def flushes(self) -> bool:
+        """Whether an open window has to close now."""
+        return self.remainder == "flush" and not self._has(1)
+
+    def _has(self, count: int) -> bool:
+        self.ahead.extend(itertools.islice(self.unread, max(count - len(self.ahead), 0)))
+        return len(self.ahead) >= count
+
+
+def count_updates(lengths: Iterable[int], steps: int | Callable[[int], int], remainder: str) -> int:
+    """The windows that close in epochs of these lengths. `steps` may depend on the updates."""
+    updates, waiting = 0, 0
+    for length in lengths:
+        waiting += length
+        if callable(steps):
+            while waiting >= (window := steps(updates)):
+                updates, waiting = updates + 1, waiting - window
+        else:
+            full, waiting = divmod(waiting, steps)
+            updates += full
+        if remainder == "flush" and waiting:
+            updates += 1
+        if remainder != "carry":
+            waiting = 0
+    return updates
 
 
 class Windows(Generic[Item]):
@@ -191,3 +234,64 @@ def accumulate_gradient(
     """
     data = windows(loader, steps, remainder)
     return GradientAccumulation(optimizer, steps, **options), data
+
+
+Loader = Iterable[object] | Callable[[int], Iterable[object]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Epochs:
+    loader: Any
+    steps: int | StepsSchedule
+    remainder: str
+
+    @classmethod
+    def of(cls, loader: Loader, steps: int | StepsSchedule, remainder: str | None) -> Self:
+        if isinstance(loader, Windows):
+            if loader.steps != steps or remainder not in (None, loader.remainder):
+                raise ValueError(
+                    f"The windows have steps={loader.steps} and remainder={loader.remainder!r}, "
+                    f"but the run has steps={steps} and remainder={remainder!r}. Pass the loader."
+                )
+            remainder, loader = loader.remainder, loader.loader
+        remainder = arguments.one_of("remainder", remainder or "flush", REMAINDERS)
+        if callable(steps) and remainder == "drop":
+            raise ValueError("remainder='drop' needs an integer steps, not a schedule.")
+        return cls(loader, steps, remainder)
+
+    @property
+    def per_epoch(self) -> bool:
+        return callable(self.loader) and not hasattr(self.loader, "__iter__")
+
+    @property
+    def is_iterator(self) -> bool:
+        return isinstance(self.loader, Iterator)
+
+    @property
+    def is_quick_to_count(self) -> bool:
+        return not self.per_epoch and not callable(self.steps) and bool(length_of(self.loader))
+
+    def loader_of(self, epoch: int) -> Iterable[object]:
+        loader = self.loader(epoch) if self.per_epoch else self.loader
+        check_iterable(loader)
+        return loader
+
+    def total_updates(self, tx: Settings, epochs: int) -> int:
+        """The number of windows that close in so many epochs, if none is skipped."""
+        length = None if self.per_epoch else self._length(0)
+        if length is not None and not callable(self.steps):
+            return windows(range(length), self.steps, self.remainder).total_updates(epochs)
+        lengths = map(self._length, range(epochs)) if length is None else [length] * epochs
+        steps = (lambda done: int(tx.window_length(done))) if callable(self.steps) else self.steps
+        return count_updates(lengths, steps, self.remainder)
+
+    def _length(self, epoch: int) -> int:
+        loader = self.loader_of(epoch)
+        if (length := length_of(loader)) is not None:
+            return length
+        if self.is_iterator:
+            raise TypeError(
+                "Counting the batches of an iterator would use it up. Pass a loader that can start "
+                "again, or a function from the epoch's number to a new iterator."
+            )
+        return sum(1 for _ in loader)

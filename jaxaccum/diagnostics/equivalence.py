@@ -12,10 +12,9 @@ import optax
 from jaxaccum.base import arguments, trees
 from jaxaccum.base.trees import PyTree
 from jaxaccum.gradients.contribution import WeightFn
-from jaxaccum.gradients.inspection import UnweighableError
-from jaxaccum.gradients.loss_function import LossFn, LossFunction
+from jaxaccum.gradients.counts import UnweighableError
 from jaxaccum.gradients.terms import value_of
-from jaxaccum.gradients.value_and_grad import value_and_grad
+from jaxaccum.gradients.value_and_grad import LossFn, LossFunction, value_and_grad
 from jaxaccum.parallel import batches
 
 _ADVICE = {

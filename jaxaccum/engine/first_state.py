@@ -6,23 +6,24 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax.sharding import NamedSharding, PartitionSpec
 from numpy.typing import ArrayLike
 
 from jaxaccum.base import arguments, paths, trees
 from jaxaccum.base.trees import PyTree, Tree
-from jaxaccum.core import split_state
+from jaxaccum.checkpoints.states import on_host
+from jaxaccum.core import replicas
 from jaxaccum.core.loss_scale import DEFAULT_SCALE
 from jaxaccum.data.batch import Batch
-from jaxaccum.engine import adapter, hooks, sharing
+from jaxaccum.engine import hooks, programs
 from jaxaccum.engine.frozen import untrained_part, with_trained
 from jaxaccum.engine.hooks import Hook
 from jaxaccum.engine.models.function import Call, Variables
 from jaxaccum.engine.optimizer import refuse_accumulation_in
 from jaxaccum.engine.scoring import as_tuple
-from jaxaccum.engine.setup import Setup
-from jaxaccum.engine.state import EngineState
+from jaxaccum.engine.state import EngineState, Setup
 from jaxaccum.parallel import mesh
 
 
@@ -36,7 +37,7 @@ def first_state(
     init_key, key = jax.random.split(key)
     variables = _completed(setup, given, example, init_key)
     if trained_params is not None:
-        variables = adapter.loaded(setup, variables, trained_params)
+        variables = loaded(setup, variables, trained_params)
     if any(isinstance(x, jax.ShapeDtypeStruct) for x in jax.tree.leaves(variables)):
         return _abstract_state(setup, variables, key)
     return _real_state(setup, variables, key)
@@ -54,7 +55,7 @@ def _real_state(setup: Setup, variables: Variables, key: jax.Array) -> EngineSta
     hook_states += _copied(hooks.first_statistics(setup.hooks, model_state))
     state = EngineState(params, model_state, opt_state, key, hook_states)
     state = mesh.replicate_loose(state, mesh.mesh_of(params))
-    return sharing.joined(setup, *sharing.parted(setup, state))
+    return programs.joined(setup, *programs.parted(setup, state))
 
 
 def completed(setup: Setup, state: EngineState) -> EngineState:
@@ -77,8 +78,8 @@ def completed(setup: Setup, state: EngineState) -> EngineState:
 
 
 def first_hook_state(setup: Setup, hook: Hook[Any], params: optax.Params) -> PyTree:
-    if sharing.shares_with(hook):
-        return with_trained(_copied(hook.init(sharing.unshared(setup, params))), params)
+    if programs.shares_with(hook):
+        return with_trained(_copied(hook.init(programs.unshared(setup, params))), params)
     return _copied(hook.init(params))
 
 
@@ -94,7 +95,7 @@ def _abstract_state(setup: Setup, variables: Variables, key: jax.Array) -> Engin
     def following(tree: Tree, change: Callable[..., PartitionSpec] = lambda _, spec: spec) -> Tree:
         """Each leaf is sharded like the parameter that it goes with, if there is one."""
         pairs = zip(jax.tree.leaves(tree), paths.owners(tree, params))
-        specs = ((x, change(x, split_state.spec_following(x, param))) for x, (_, param) in pairs)
+        specs = ((x, change(x, replicas.spec_following(x, param))) for x, (_, param) in pairs)
         return trees.with_leaves(tree, (_placed(x, NamedSharding(devices, s)) for x, s in specs))
 
     state = following(state)
@@ -105,10 +106,8 @@ def _abstract_state(setup: Setup, variables: Variables, key: jax.Array) -> Engin
         )
         window = window._replace(buffer=buffer, sums=sums)
     if tx.shard_optimizer:
-        split = functools.partial(split_state.split_spec, devices=devices, axis=tx.mesh_axis)
-        window = split_state.with_optimizer(
-            window, following(split_state.optimizer_of(window), split)
-        )
+        split = functools.partial(replicas.split_spec, devices=devices, axis=tx.mesh_axis)
+        window = replicas.with_optimizer(window, following(replicas.optimizer_of(window), split))
     return state._replace(opt_state=window)
 
 
@@ -120,7 +119,7 @@ def _placed(
 
 def own_copy(setup: Setup, variables: Variables) -> Variables:
     """Copies what a step would donate, so that the originals stay as they are."""
-    trained = sharing.unshared(setup, variables.params)
+    trained = programs.unshared(setup, variables.params)
     base = jax.tree.map(_strongly_typed, untrained_part(variables.params, trained))
     return Variables(with_trained(_copied(trained), base), _copied(variables.state))
 
@@ -145,3 +144,43 @@ def _copied(tree: Tree) -> Tree:
 
 def _strongly_typed(x: object) -> object:
     return x if isinstance(x, jax.Array) and not x.weak_type else trees.cast_like(x, x)
+
+
+def exported(setup: Setup, variables: Variables) -> dict[str, np.ndarray]:
+    trained = paths.with_names(setup.freezing.trained(variables.params))
+    statistics = paths.with_names({"model_state": setup.model.statistics(variables.state)})
+    return {name: on_host(leaf) for name, leaf in (*trained, *statistics)}
+
+
+def loaded(setup: Setup, variables: Variables, values: Mapping[str, ArrayLike]) -> Variables:
+    """`values` must have every trained parameter, and may have any of the model's state."""
+    trained, state = setup.freezing.trained(variables.params), {"model_state": variables.state}
+
+    def key_of(name: str) -> str:
+        former = paths.former_name(name)
+        return former if name not in values and former in values else name
+
+    needed = set(map(key_of, paths.names_in(trained)))
+    problems = [f"{name} is missing" for name in sorted(needed - values.keys())[:3]]
+    unknown = values.keys() - needed - paths.names_in(state)
+    problems += [f"{name} is not trained" for name in sorted(unknown)[:3]]
+    if problems:
+        raise ValueError(f"trained_params does not fit the model: {'; '.join(problems)}.")
+
+    def load(name: str, old: jax.Array) -> jax.Array:
+        if name not in values:
+            return old
+        if np.shape(values[name]) != np.shape(old):
+            raise ValueError(
+                f"trained_params has shape {np.shape(values[name])} for {name}, but the model has "
+                f"{np.shape(old)}."
+            )
+        return mesh.placed_like(np.asarray(values[name], jnp.result_type(old)), old)
+
+    def with_values(tree: Tree) -> Tree:
+        return trees.with_leaves(
+            tree, [load(key_of(name), x) for name, x in paths.with_names(tree)]
+        )
+
+    params = with_trained(with_values(trained), variables.params)
+    return Variables(params, with_values(state)["model_state"])

@@ -10,10 +10,8 @@ import jax
 from jaxaccum.base import trees
 from jaxaccum.base.trees import PyTree
 from jaxaccum.data.batch import Batch
-from jaxaccum.diagnostics.memory import compiled_bytes, readable
-from jaxaccum.diagnostics.temporaries import Temporary, largest_in
-from jaxaccum.engine import sharing
-from jaxaccum.engine.programs import Programs
+from jaxaccum.diagnostics.memory import Temporary, compiled_bytes, largest_in, readable
+from jaxaccum.engine.programs import Programs, parted
 from jaxaccum.engine.state import EngineState
 
 
@@ -49,7 +47,7 @@ def measure(
     programs: Programs, state: EngineState, batch: Batch, eval_batch: Batch | None
 ) -> Memory:
     lowered = programs.lowered_for_fit(state, batch)
-    own, base = sharing.parted(programs.setup, state)
+    own, base = parted(programs.setup, state)
 
     def need(program: jax.stages.Compiled) -> int:
         # The compiler leaves out frozen parameters that a program does not read, but they stay.

@@ -11,23 +11,20 @@ from jaxaccum.base import randomness, trees
 from jaxaccum.base.totals import Mean, Weight
 from jaxaccum.base.trees import PyTree
 from jaxaccum.core.loss_scale import scale_loss
-from jaxaccum.data import texts
+from jaxaccum.data.batch import named_in_errors
 from jaxaccum.engine import hooks
 from jaxaccum.engine.frozen import with_trained
-from jaxaccum.engine.inference import inference_variables
 from jaxaccum.engine.models.function import Call, Variables
 from jaxaccum.engine.scoring import ByCriterion, Score, Scoring, as_tuple
-from jaxaccum.engine.setup import Setup
-from jaxaccum.engine.state import EngineState
-from jaxaccum.gradients import loop, model_state
+from jaxaccum.engine.state import EngineState, Setup, inference_variables
+from jaxaccum.gradients import contribution, loop
 from jaxaccum.gradients.contribution import Contribution, Inputs, Objective, Outputs, Target
-from jaxaccum.gradients.inspection import Inspected
+from jaxaccum.gradients.counts import Inspected
 from jaxaccum.gradients.microbatched import Applied, apply_in_parts
 from jaxaccum.parallel import batches
 from jaxaccum.parallel.layouts import SINGLE, Layout
-from jaxaccum.precision.autocast import autocast
-from jaxaccum.precision.cast_jaxpr import run_in_half
-from jaxaccum.precision.cast_rules import Policy
+from jaxaccum.passes.autocast import autocast, run_in_half
+from jaxaccum.passes.products import Policy
 
 
 def contribute(
@@ -74,7 +71,7 @@ def contribute(
     )
 
     def evaluate(given: Inputs) -> Outputs:
-        with texts.named_in_errors(batch):
+        with named_in_errors(batch):
             outputs = inspected(given)
         loss, metrics = _even_part(Score(outputs.loss, outputs.metrics), pool)
         return outputs._replace(loss=loss, metrics=metrics)
@@ -82,7 +79,7 @@ def contribute(
     def weigh(rows: PyTree) -> Weight:
         if isinstance(scoring, ByCriterion) and not (training and is_alone):
             scoring.refuse_unknown_rows(rows)
-        with texts.named_in_errors(batch):
+        with named_in_errors(batch):
             weight = scoring.weigh(pool.gathered(rows))
         return weight if pool.is_single else weight / pool.shape[0]
 
@@ -98,7 +95,7 @@ def contribute(
         aux_reduction="concat",
         to_differentiate=to_differentiate,
     )
-    own_key = model_state.split_streams(randomness.find_keys(state.key), layout)
+    own_key = contribution.split_streams(randomness.find_keys(state.key), layout)
     key = jax.random.split(own_key)[0]
     inputs = Inputs(setup.freezing.trained(params), batch, carried, key)
     return loop.contribute(objective, inputs, target, layout)
@@ -145,8 +142,8 @@ def _in_parts(
     def on_part(rows: PyTree, carried: PyTree, key: jax.Array) -> Applied:
         outputs, new = run_model(rows, carried, key)
         new = trees.cast_like(new, carried, "the model's state")
-        usable = model_state.is_usable(new, carried, scoring.weigh(rows), 0.0)
-        return Applied(outputs, model_state.with_statistics_if(usable, new, carried))
+        usable = contribution.is_usable(new, carried, scoring.weigh(rows), 0.0)
+        return Applied(outputs, contribution.with_statistics_if(usable, new, carried))
 
     return apply_in_parts(
         on_part, given.batch, given.state, given.extra, size, averages_scalars=True

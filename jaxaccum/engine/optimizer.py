@@ -12,15 +12,13 @@ import optax
 
 from jaxaccum.base import trees
 from jaxaccum.base.trees import PyTree
-from jaxaccum.core.first_state import refuse_unsupported
+from jaxaccum.core import bfloat16
 from jaxaccum.core.loss_scale import DEFAULT_SCALE
 from jaxaccum.core.settings import Settings
 from jaxaccum.core.state import AccumulationState
-from jaxaccum.core.transform import GradientAccumulation, settings_of
-from jaxaccum.core.update import Update
+from jaxaccum.core.transform import GradientAccumulation, Update, refuse_unsupported, settings_of
 from jaxaccum.engine.figures import hyperparameters
 from jaxaccum.engine.hooks import Hook, overridden
-from jaxaccum.precision import bfloat16
 
 
 def as_accumulation(optimizer: optax.GradientTransformation) -> Update:

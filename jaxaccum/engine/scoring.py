@@ -15,8 +15,7 @@ import optax
 from jaxaccum.base import arguments, trees
 from jaxaccum.base.totals import Mean, Weight
 from jaxaccum.base.trees import PyTree
-from jaxaccum.data import texts
-from jaxaccum.data.batch import Batch
+from jaxaccum.data.batch import Batch, as_none
 from jaxaccum.gradients.contribution import Totals, WeightFn, weigh_with
 from jaxaccum.gradients.terms import Loss, checked_loss
 from jaxaccum.parallel.batches import count_rows, lists_in_mappings
@@ -55,7 +54,7 @@ class ByCriterion:
     keyword_inputs: bool
 
     def pair(self, batch: Batch) -> Pair:
-        batch = texts.as_none(batch)
+        batch = as_none(batch)
         given = batch if self.batch_fn is None else self.batch_fn(batch)
         if self.keyword_inputs and isinstance(given, dict):  # As a Hugging Face collator gives it.
             return Pair({k: x for k, x in given.items() if k != "labels"}, given.get("labels"))
@@ -68,7 +67,7 @@ class ByCriterion:
         if self.weight_fn is None:
             rows = _agreed_rows(self.pair(batch))
             return count_rows(batch) if rows is None else rows
-        return weigh_with(self.weight_fn, jnp.float32)(texts.as_none(batch))
+        return weigh_with(self.weight_fn, jnp.float32)(as_none(batch))
 
     def lengths(self, batch: Batch) -> set[int]:
         """What the number of rows might be. A list in a mapping may be one of rows, too."""
@@ -124,7 +123,7 @@ class Unscored:
     """For `forward`, whose batch is just the inputs."""
 
     def inputs(self, inputs: PyTree) -> PyTree:
-        return texts.as_none(inputs)
+        return as_none(inputs)
 
     def weigh(self, inputs: PyTree) -> Weight:
         return 1

@@ -1,12 +1,22 @@
 """The state of a training run."""
 
-from typing import NamedTuple
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 import optax
 
+from jaxaccum.base import trees
 from jaxaccum.base.trees import PyTree, is_traced
 from jaxaccum.core.state import AccumulationState
+from jaxaccum.core.transform import Update
+from jaxaccum.engine.figures import Finish
+from jaxaccum.engine.frozen import Freezing
+from jaxaccum.engine.hooks import Hook, evaluated_averages
+from jaxaccum.engine.models.function import FunctionModel, Variables
+from jaxaccum.engine.scoring import ByCriterion
 
 
 class Pending(NamedTuple):
@@ -74,3 +84,57 @@ def idle(state: EngineState) -> EngineState:
     if state.pending is not None:
         raise ValueError("The state holds gradients from backward. Call step or zero_grad first.")
     return state
+
+
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+class Setup:
+    tx: Update
+    model: FunctionModel[Any]
+    freezing: Freezing
+    scoring: ByCriterion
+    hooks: tuple[Hook[Any], ...]
+    half_dtype: np.dtype | None
+    rows_at_a_time: int | None  # On one replica.
+    coupled: bool
+    train_metrics: bool
+    finish_metrics: Finish | None
+
+
+def with_chosen_params(state: EngineState) -> EngineState:
+    """A hook's state in the place of the parameters means what `get_model(params=...)` does."""
+    if any(state.params is hook_state for hook_state in state.hook_states):
+        return state._replace(opt_state=state.opt_state._replace(inner_state=None))
+    return state
+
+
+def for_inference(state: EngineState) -> EngineState:
+    """`state` without the large arrays that `inference_variables` does not read."""
+    averages = trees.nodes_of_type(state.opt_state.inner_state, optax.contrib.ScheduleFreeState)
+    inner_state = [found._replace(base_optimizer_state=None) for found in averages]
+    return state._replace(opt_state=state.opt_state._replace(buffer=None, inner_state=inner_state))
+
+
+def inference_variables(hooks: Sequence[Hook[Any]], state: EngineState) -> Variables:
+    params, model_state = state.params, state.model_state
+    for index in evaluated_averages(hooks):
+        if state.hook_states[index] is None:  # A best checkpoint may be older than the hook.
+            break
+        for average in state.hook_states[len(hooks) :]:
+            model_state = trees.cast_like(average["model_state"], model_state)
+        return Variables(trees.cast_like(state.hook_states[index], params), model_state)
+    for found in trees.nodes_of_type(state.opt_state.inner_state, optax.contrib.ScheduleFreeState):
+        params = _averaged(found, params)
+    return Variables(params, model_state)
+
+
+def _averaged(state: optax.contrib.ScheduleFreeState, params: optax.Params) -> PyTree:
+    def is_left_out(z: object) -> bool:  # Frozen, or trained by another optimizer of a partition.
+        return z is None or isinstance(z, optax.MaskedNode)
+
+    def average(z: PyTree, param: PyTree) -> PyTree:
+        if is_left_out(z):
+            return param
+        point = optax.contrib.schedule_free_eval_params(state._replace(z=z), param)
+        return point.astype(param.dtype)
+
+    return jax.tree.map(average, state.z, params, is_leaf=is_left_out)

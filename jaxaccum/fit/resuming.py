@@ -1,28 +1,36 @@
 """Finding the checkpoint that a run resumes from, and fitting it to the Engine of this call."""
 
+import collections
 import contextlib
+import logging
 import pathlib
 import warnings
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxaccum.base import paths, trees
 from jaxaccum.base.trees import PyTree
 from jaxaccum.checkpoints import folder, format, states
-from jaxaccum.checkpoints.errors import (
+from jaxaccum.checkpoints.folder import (
     CheckpointError,
     CheckpointNotFoundError,
     DamagedCheckpointError,
 )
-from jaxaccum.checkpoints.format import Json
-from jaxaccum.engine import sharing
+from jaxaccum.checkpoints.format import Json, Leaf
+from jaxaccum.core.state import AccumulationState
+from jaxaccum.engine import programs
+from jaxaccum.engine.figures import hyperparameters
 from jaxaccum.engine.first_state import first_hook_state
-from jaxaccum.engine.setup import Setup
-from jaxaccum.engine.state import EngineState, idle, is_donated
-from jaxaccum.fit import changes, stored_run
+from jaxaccum.engine.hooks import EMA, Hook, watched_by
+from jaxaccum.engine.state import EngineState, Setup, idle, is_donated
 from jaxaccum.parallel import mesh
+
+logger = logging.getLogger("jaxaccum")
+Constants = dict[str, float]
 
 
 class Stored(NamedTuple):
@@ -30,12 +38,22 @@ class Stored(NamedTuple):
     manifest: Json
 
 
+class Asked(NamedTuple):
+    """The constants under `optax.inject_hyperparams` that a call of `fit` began with.
+
+    The run may have changed them since. So only one that differs from the last call's is new.
+    """
+
+    of_optimizer: Constants
+    of_state: Constants
+
+
 class Resumed(NamedTuple):
     path: pathlib.Path
     run: Json
     state: EngineState
     is_given: bool  # Whether the caller's state is the checkpoint's own, perhaps edited.
-    asked: changes.Asked
+    asked: Asked
     damaged: set[pathlib.Path]  # The later checkpoints, which could not be read.
 
 
@@ -56,32 +74,32 @@ def latest_in(directory: pathlib.Path, setup: Setup, given: EngineState) -> Resu
         return None
     if errors:
         warnings.warn(f"{errors[0]} The run resumes from {stored.path.name}.", stacklevel=2)
-    _check_base(stored.path, sharing.parted(setup, given).base, on_host.params)
+    _check_base(stored.path, programs.parted(setup, given).base, on_host.params)
     # A checkpoint that the user has edited and saved is newer than any state that fit returned.
     is_given = _is_the_same_run(stored.path, given, on_host) and stored.manifest["run"] is not None
-    before = changes.Asked(**run["asked"]) if "asked" in (run or {}) else None
+    before = Asked(**run["asked"]) if "asked" in (run or {}) else None
     is_own_start = _has_values(given) and not is_given
-    asked = changes.asked_for(setup, given, is_own_start=is_own_start, before=before)
+    asked = asked_for(setup, given, is_own_start=is_own_start, before=before)
     if is_given:
         state, before = idle(given), before or asked
     else:
         state = _in_the_place_of(given, on_host, setup)
-    state = changes.with_new_constants(state, asked, before)
+    state = with_new_constants(state, asked, before)
     return Resumed(stored.path, run, state, is_given, asked, set(found[count:]))
 
 
 def _read_on_host(stored: Stored, run: Json, setup: Setup, like: EngineState) -> EngineState:
     """It has `None` for the state of each hook that is new."""
     saved = format.read_leaves(*stored)
-    saved, fresh = changes.with_hooks_matched(saved, run, setup.hooks, like)
+    saved, fresh = with_hooks_matched(saved, run, setup.hooks, like)
     kept = tuple(None if index in fresh else x for index, x in enumerate(like.hook_states))
-    base = sharing.parted(setup, like).base
+    base = programs.parted(setup, like).base
     return states.fitted(stored.path, saved, like._replace(hook_states=kept), base)
 
 
 def _in_the_place_of(given: EngineState, on_host: EngineState, setup: Setup) -> EngineState:
     """Frees `given` and fills its devices. A new hook starts from the checkpoint's parameters."""
-    for leaf in jax.tree.leaves(sharing.parted(setup, given).own):
+    for leaf in jax.tree.leaves(programs.parted(setup, given).own):
         if isinstance(leaf, jax.Array) and not leaf.is_deleted():
             leaf.delete()
     pairs = zip(on_host.hook_states, given.hook_states)
@@ -95,7 +113,7 @@ def _in_the_place_of(given: EngineState, on_host: EngineState, setup: Setup) -> 
         + state.hook_states[len(setup.hooks) :]
     )
     hook_states = mesh.replicate_loose(hook_states, mesh.mesh_of(state.params))
-    return sharing.joined(setup, *sharing.parted(setup, state._replace(hook_states=hook_states)))
+    return programs.joined(setup, *programs.parted(setup, state._replace(hook_states=hook_states)))
 
 
 def _check_base(path: pathlib.Path, base: PyTree, params: PyTree) -> None:
@@ -171,11 +189,117 @@ def read_best(directory: folder.PathLike, setup: Setup, like: EngineState) -> En
     """The state of the best checkpoint, on the host apart from the frozen parameters of `like`."""
     path = folder.local_path(directory)
     of_fit = _latest_of_fit(folder.checkpoints_in(path))
-    best = of_fit and stored_run.best_of(of_fit.manifest["run"])
-    if not best or not (path / best.checkpoint).exists():
+    best = of_fit and of_fit.manifest["run"].get("best")
+    if not best or not (path / best["checkpoint"]).exists():
         raise CheckpointNotFoundError(
             f"There is no best checkpoint in {path}. Give fit an eval_loader and keep_best."
         )
-    path /= best.checkpoint
+    path /= best["checkpoint"]
     manifest = format.read_manifest(path)
     return _read_on_host(Stored(path, manifest), manifest["run"], setup, like)
+
+
+def hooks_as_json(hooks: Sequence[Hook[Any]]) -> Json:
+    """What tells each hook from the others."""
+    return [
+        {
+            "type": type(hook).__name__,
+            "watched": watched_by(hook),
+            "decay": float(hook.decay) if isinstance(hook, EMA) else None,
+        }
+        for hook in hooks
+    ]
+
+
+def with_hooks_matched(
+    saved: list[Leaf], run: Json, hooks: Sequence[Hook[Any]], like: EngineState
+) -> tuple[list[Leaf], set[int]]:
+    """The leaves with each hook's state under its present position, and the hooks that have none.
+
+    A state goes to a hook that keeps the same leaves, and is of the same type if that is known. A
+    best value and a patience mean nothing for another metric.
+    """
+    others, of_hooks = [], collections.defaultdict(list)
+    for leaf in saved:
+        field, _, rest = leaf.path.partition("/")
+        if field == "hook_states":
+            position, _, name = rest.partition("/")
+            of_hooks[int(position)].append(leaf._replace(path=name))
+        else:
+            others.append(leaf)
+    known = (run or {}).get("hooks") or [{"watched": x} for x in (run or {}).get("watched", [])]
+    # The average of the statistics follows the hooks' states, and is known by its leaves alone.
+    present: list[Json] = [*hooks_as_json(hooks), {}]
+    fresh = set(range(len(like.hook_states)))
+
+    def fits(old: int, new: int, traits: tuple[str, ...]) -> bool:
+        before = known[old] if old < len(known) else {}
+        names = [x.path for x in of_hooks[old]], paths.names_in(like.hook_states[new])
+        stored, wanted = (set(map(paths.former_name, x)) for x in names)
+        is_alike = all(before[x] == present[new].get(x) for x in traits if x in before)
+        return is_alike and stored == wanted
+
+    for traits in ("type", "watched", "decay"), ("type", "watched"):
+        for new in sorted(fresh):
+            if (old := next((i for i in of_hooks if fits(i, new, traits)), None)) is not None:
+                fresh.remove(new)
+                renamed = (f"hook_states/{new}/{x.path}".rstrip("/") for x in of_hooks[old])
+                others += [x._replace(path=path) for x, path in zip(of_hooks.pop(old), renamed)]
+    fresh = {index for index in fresh - {len(hooks)} if jax.tree.leaves(like.hook_states[index])}
+    for index in sorted(fresh):
+        logger.warning("The checkpoint has no state for %s, which starts afresh.", hooks[index])
+    return others, fresh
+
+
+def asked_for(
+    setup: Setup, given: EngineState, *, is_own_start: bool, before: Asked | None
+) -> Asked:
+    """`given` is no start of the caller's if it is used up, or is the run's own latest state."""
+    if not _constants(given.opt_state):
+        return Asked({}, {})
+    trained, tx = setup.freezing.trained(given.params), setup.tx
+
+    @jax.jit  # Only the constants come out, so the optimizer's arrays are never made.
+    def first_constants() -> dict[str, jax.Array]:
+        zeros = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), trained)
+        states = tx.optimizer.init(zeros), tuple(x.init(zeros) for x in tx.handlers)
+        return hyperparameters(states, constant=True)
+
+    try:
+        of_optimizer = _numbers(first_constants())
+    except jax.errors.JAXTypeError:  # Its init reads the parameters' values.
+        of_optimizer = {}
+    if is_own_start:
+        return Asked(of_optimizer, _numbers(_constants(given.opt_state)))
+    if before is None:
+        return Asked(of_optimizer, of_optimizer)
+    return Asked(of_optimizer, before.of_state | _changed(of_optimizer, before.of_optimizer))
+
+
+def with_new_constants(state: EngineState, asked: Asked, before: Asked | None) -> EngineState:
+    """Without a record of what was asked for before, it is taken to be what the state has."""
+    leaves = _constants(state.opt_state)
+    present = _numbers(leaves)
+    before = before or Asked(asked.of_optimizer, present)
+    new = _changed(asked.of_optimizer, before.of_optimizer) | _changed(
+        asked.of_state, before.of_state
+    )
+    replacements = {}
+    for name, value in _changed(new, present).items():
+        logger.warning("The run goes on with %s=%g, and not %g.", name, value, present[name])
+        old = leaves[name]
+        replacements[id(old)] = mesh.placed_like(np.asarray(value, old.dtype), old)
+    window = jax.tree.map(lambda x: replacements.get(id(x), x), state.opt_state)
+    return state._replace(opt_state=window)
+
+
+def _constants(window: AccumulationState) -> dict[str, jax.Array]:
+    return hyperparameters((window.inner_state, window.handler_states), constant=True)
+
+
+def _numbers(constants: dict[str, jax.Array]) -> Constants:
+    return {name: float(x) for name, x in constants.items()}
+
+
+def _changed(new: Constants, old: Constants) -> Constants:
+    return {name: x for name, x in new.items() if x != old.get(name, x)}

@@ -16,15 +16,16 @@ import optax
 
 from jaxaccum.base import arguments, compat, totals, trees
 from jaxaccum.base.jaxprs import Program, Scope
-from jaxaccum.base.totals import Mean, Weight
-from jaxaccum.base.trees import PyTree
+from jaxaccum.base.randomness import Keys
+from jaxaccum.base.totals import Mean, Weight, weighted
+from jaxaccum.base.trees import PyTree, Tree
 from jaxaccum.core import rounding
 from jaxaccum.core.buffer import seed_for
-from jaxaccum.gradients import model_state
-from jaxaccum.gradients.in_place import add_results
-from jaxaccum.gradients.places import Sum
 from jaxaccum.gradients.reductions import Kinds
 from jaxaccum.gradients.terms import Counts, Denominators, Loss, counts_of, may_be_padding, value_of
+from jaxaccum.parallel.layouts import Layout
+from jaxaccum.passes.in_place import add_results
+from jaxaccum.passes.places import Sum
 
 WeightFn = Callable[[PyTree], chex.Numeric]
 Totals = dict[str, Mean | jax.Array]  # Those of a batch are the sums of its parts'.
@@ -124,7 +125,7 @@ def of_whole(
     outputs, weight = done.outputs, done.counts.weight
     new_state = trees.cast_like(outputs.state, inputs.state, "the model's state")
     moving = sum(done.counts.terms.values()) if done.counts.terms else weight
-    usable = model_state.is_usable(new_state, inputs.state, moving, value_of(outputs.loss))
+    usable = is_usable(new_state, inputs.state, moving, value_of(outputs.loss))
     loss = outputs.loss
     return Contribution(
         sums=sums,
@@ -134,7 +135,7 @@ def of_whole(
         terms=loss if isinstance(loss, dict) else {"": totals.keeping_weight(loss, weight)},
         metrics={name: _total_of(x, weight) for name, x in outputs.metrics.items()},
         aux=outputs.aux,
-        state=model_state.with_statistics_if(usable, new_state, inputs.state),
+        state=with_statistics_if(usable, new_state, inputs.state),
         state_weight=jnp.where(usable, moving, 0).astype(jnp.float32),
     )
 
@@ -168,3 +169,50 @@ def _add_gradient(
     backward = jax.make_jaxpr(lambda: pullback(cotangent)[0])()
     targets = [Sum(x, factor, seed_for(x, target.seed, i), is_blank) for i, x in enumerate(sums)]
     return with_sums(add_results(targets, Program.of(backward), Scope(backward, []))), done
+
+
+def is_usable(new: PyTree, old: PyTree, weight: Weight, loss: chex.Numeric) -> jax.Array:
+    """Whether rows may move the statistics: they have weight, and nothing became non-finite."""
+    usable = jnp.isfinite(loss) & (weight > 0)
+    for after, before in zip(jax.tree.leaves(new), jax.tree.leaves(old)):
+        if trees.is_inexact(after):  # A constant such as an attention mask may be infinite.
+            usable &= jnp.all(jnp.isfinite(after) | ~jnp.isfinite(before))
+    return usable
+
+
+def with_statistics_if(usable: jax.Array, new: Tree, old: PyTree) -> Tree:
+    """Takes the new statistics only if `usable`. Counters and keys always move on."""
+    return trees.map_inexact(lambda new, old: jnp.where(usable, new, old), new, old)
+
+
+def split_streams(keys: Keys, layout: Layout) -> PyTree:
+    """A state in which every replica but the first has its own keys. `merged` keeps the first's."""
+    index = layout.index()
+    pairs = zip(keys.arrays, keys.folded(index))
+    return keys.rebuild([jnp.where(index == 0, key, own) for key, own in pairs])
+
+
+def merged(state: Tree, weight: jax.Array, layout: Layout) -> Tree:
+    """One state for all replicas: statistics by `weight`, the rest as the first replica has it."""
+    leaves, rebuild = trees.pick(state)
+    if not leaves:
+        return state
+    is_first = layout.index() == 0
+    whole = layout.total(weight)
+    share = jnp.where(whole > 0, weight / whole, is_first)
+
+    def from_first(x: jax.Array) -> jax.Array:
+        return layout.total(jnp.where(is_first, x, 0)).astype(x.dtype)
+
+    def merge(x: jax.Array) -> jax.Array:
+        if trees.is_key(x):
+            data = from_first(jax.random.key_data(x))
+            return jax.random.wrap_key_data(data, impl=jax.random.key_impl(x))
+        if not trees.is_inexact(x):
+            return from_first(x)
+        # Averaging differences leaves a value that the replicas agree on exactly as it is.
+        base = from_first(x.astype(trees.widened(x)))
+        change = jnp.where(x == base, 0, weighted(x - base, share))
+        return (base + layout.total(change)).astype(x.dtype)
+
+    return rebuild([merge(x) for x in leaves])

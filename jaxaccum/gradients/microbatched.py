@@ -12,8 +12,8 @@ from jaxaccum.base import arguments, randomness, trees
 from jaxaccum.base.origins import Frame
 from jaxaccum.base.totals import share_of
 from jaxaccum.base.trees import PyTree
+from jaxaccum.gradients.loop import scan_rows, varying_as
 from jaxaccum.gradients.reductions import Joins
-from jaxaccum.gradients.scanning import scan_rows, varying_as
 from jaxaccum.parallel import batches
 from jaxaccum.parallel.layouts import SINGLE
 

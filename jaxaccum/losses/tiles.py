@@ -18,7 +18,7 @@ import numpy as np
 from jaxaccum.base import compat, trees
 from jaxaccum.parallel.batches import with_whole_rows
 from jaxaccum.parallel.mesh import is_on_one_device
-from jaxaccum.precision.cast_rules import FULL_PRECISION_SCOPE, HEAD_SCOPE
+from jaxaccum.passes.products import FULL_PRECISION_SCOPE, HEAD_SCOPE
 
 Carry = TypeVar("Carry")
 _WORDS_PER_BLOCK = 4096

@@ -14,7 +14,7 @@ from helpers import NAN
 import jaxaccum
 from jaxaccum import CheckpointError
 from jaxaccum.checkpoints import folder, format
-from jaxaccum.fit import packed_history
+from jaxaccum.fit.history import Packer, unpacked
 
 
 def make_engine(optimizer=None, **options):
@@ -177,7 +177,7 @@ def test_a_mounted_drive_is_recognised(tmp_path, monkeypatch):
 
 
 def test_each_save_encodes_only_the_new_records(monkeypatch):
-    sizes, dumps, packer = [], json.dumps, packed_history.Packer()
+    sizes, dumps, packer = [], json.dumps, Packer()
     monkeypatch.setattr(json, "dumps", lambda x: sizes.append(len(x["update"])) or dumps(x))
     history = {"update": []}
     for update in range(1, 201):
@@ -187,7 +187,7 @@ def test_each_save_encodes_only_the_new_records(monkeypatch):
             packer.packed(history)
         if update % 50 == 0:  # An evaluation writes into a record that has been saved.
             history.setdefault("eval_matrix", [NAN] * update)[-1] = [[update, np.inf]]
-    np.testing.assert_equal(packed_history.unpacked(packer.packed(history)), history)
+    np.testing.assert_equal(unpacked(packer.packed(history)), history)
     assert max(sizes) == 10
 
 

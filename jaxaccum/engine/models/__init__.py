@@ -5,8 +5,7 @@ from typing import Any
 
 from jaxaccum.base import arguments
 from jaxaccum.engine.frozen import Freezing, Frozen
-from jaxaccum.engine.models.function import FunctionModel
-from jaxaccum.engine.models.modes import Modes
+from jaxaccum.engine.models.function import FunctionModel, Modes
 
 # For each library, the module here that adapts its models. It is imported only when it is needed.
 _ADAPTERS = {"flax.nnx": "nnx", "flax.linen": "linen", "equinox": "equinox"}

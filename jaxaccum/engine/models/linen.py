@@ -18,9 +18,9 @@ from jaxaccum.engine.models.function import (
     FunctionModel,
     Variables,
     has_grown,
+    mode_flags,
     without_sown,
 )
-from jaxaccum.engine.models.modes import mode_flags
 from jaxaccum.gradients.microbatched import Applied
 
 

@@ -13,13 +13,7 @@ from jaxaccum.base.origins import Frame
 from jaxaccum.base.trees import PyTree
 from jaxaccum.core.buffer import clear_buffer
 from jaxaccum.engine.frozen import Layer
-from jaxaccum.engine.models.function import (
-    Call,
-    FunctionModel,
-    Variables,
-    without_sown,
-)
-from jaxaccum.engine.models.modes import mode_flags
+from jaxaccum.engine.models.function import Call, FunctionModel, Variables, mode_flags, without_sown
 from jaxaccum.gradients.microbatched import Applied
 
 # What `Module.train` switches off.

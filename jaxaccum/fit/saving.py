@@ -5,23 +5,26 @@ import logging
 import pathlib
 import warnings
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxaccum.base import arguments, trees
+from jaxaccum.base.totals import Mean, is_mean
 from jaxaccum.base.trees import PyTree
 from jaxaccum.checkpoints import folder, states
-from jaxaccum.checkpoints.writer import Writer
-from jaxaccum.data.position import Position
-from jaxaccum.engine import hooks, sharing
+from jaxaccum.checkpoints.format import Json
+from jaxaccum.checkpoints.saving import Writer
+from jaxaccum.data.position import Anchor, Position, Trace, state_as_json, state_from_json
+from jaxaccum.data.shuffling import Shuffling
+from jaxaccum.engine import hooks, programs
+from jaxaccum.engine.figures import Tally
 from jaxaccum.engine.first_state import completed
-from jaxaccum.engine.setup import Setup
-from jaxaccum.engine.state import EngineState, check_state, idle, is_donated
-from jaxaccum.fit import changes, resuming, stored_run
-from jaxaccum.fit.packed_history import Packer
-from jaxaccum.fit.progress import Best, Progress
+from jaxaccum.engine.state import EngineState, Setup, check_state, idle, is_donated
+from jaxaccum.fit import resuming
+from jaxaccum.fit.history import Best, Packer, Progress, unpacked
 
 logger = logging.getLogger("jaxaccum")
 
@@ -74,10 +77,10 @@ class Saver:
             return Snapshot(idle(state), Progress(), Position()), False
         if (resumed := resuming.latest_in(self.writer.directory, self.setup, state)) is None:
             start = Snapshot(idle(state), Progress(), Position())
-            self.asked = changes.asked_for(self.setup, state, is_own_start=True, before=None)
+            self.asked = resuming.asked_for(self.setup, state, is_own_start=True, before=None)
         else:
             start, self.asked = (
-                Snapshot(resumed.state, *stored_run.from_json(resumed.run)),
+                Snapshot(resumed.state, *from_json(resumed.run)),
                 resumed.asked,
             )
             self.saved_at, self.writer.damaged = start.progress.updates, resumed.damaged
@@ -110,14 +113,14 @@ class Saver:
         path = self.writer.reserve()
         if as_best is not None:
             progress.best = as_best._replace(checkpoint=path.name)
-        base = None if self.saves_frozen else sharing.parted(self.setup, state).base
+        base = None if self.saves_frozen else programs.parted(self.setup, state).base
         left_out = {id(x): self.digests.of(x) for x in trees.pick(base, trees.is_numeric)[0]}
         self.writer.start(
             path,
             states.leaves_of(state, left_out),
             {
-                **stored_run.as_json(progress, position, self.packer),
-                "hooks": changes.hooks_as_json(self.setup.hooks),
+                **as_json(progress, position, self.packer),
+                "hooks": resuming.hooks_as_json(self.setup.hooks),
                 "asked": self.asked._asdict(),
             },
             keep=self.keep,
@@ -165,3 +168,80 @@ def _flaws_in(tree: PyTree) -> list[_Flaws]:
 @jax.jit
 def _count_flaws(x: jax.Array) -> tuple[jax.Array, jax.Array]:
     return jnp.isnan(x).any(), jnp.isinf(x).sum()
+
+
+def as_json(progress: Progress, position: Position, packer: Packer) -> Json:
+    """A copy, which the run does not change while it is written."""
+    anchor = None
+    if position.anchor is not None:
+        with contextlib.suppress(TypeError):  # Without its state, the loader is read again.
+            anchor = position.anchor._replace(state=state_as_json(position.anchor.state))
+    generators = {name: state_as_json(x) for name, x in position.shuffling.generators.items()}
+    return {
+        "epoch": position.epoch,
+        "batches": position.batches,
+        "rows": position.rows,
+        "marks": list(position.marks.items()),
+        "anchor": anchor and anchor._asdict(),
+        "shuffling": {**vars(position.shuffling), "generators": generators},
+        "updates": progress.updates,
+        "evaluated_at": progress.evaluated_at,
+        "last_evaluated_at": progress.last_evaluated_at,
+        "best": progress.best and progress.best._asdict(),
+        "history": packer.packed(progress.history),
+        "open_window": [_tally_as_json(tally) for tally in jax.device_get(progress.open_window)],
+    }
+
+
+def from_json(run: Json) -> tuple[Progress, Position]:
+    if run is None:  # From save_checkpoint.
+        return Progress(), Position()
+    run = run if "rows" in run else _from_version_1(run)
+    run = run if "shuffling" in run else _from_version_3(run)
+    progress = Progress(
+        updates=run["updates"],
+        evaluated_at=run["evaluated_at"],
+        last_evaluated_at=run["last_evaluated_at"],
+        best=Best(**run["best"]) if run.get("best") else None,
+        history=unpacked(history) if isinstance(history := run["history"], bytes) else history,
+        open_window=[_tally_from_json(tally) for tally in run.get("open_window", [])],
+    )
+    anchor, generators = None, {}
+    # These may hold tensors, and this program may not have imported PyTorch.
+    with contextlib.suppress(KeyError):
+        if run["anchor"]:
+            anchor = Anchor(**{**run["anchor"], "state": state_from_json(run["anchor"]["state"])})
+    for name, state in run["shuffling"]["generators"].items():
+        with contextlib.suppress(KeyError):
+            generators[name] = state_from_json(state)
+    shuffling = Shuffling(**{**run["shuffling"], "generators": generators})
+    marks = {row: [Trace(*x) for x in mark] for row, mark in run["marks"]}
+    return progress, Position(run["epoch"], run["batches"], run["rows"], marks, anchor, shuffling)
+
+
+def _tally_as_json(tally: Tally) -> Json:
+    def plain(total: Mean | np.ndarray) -> Json:
+        if isinstance(total, Mean):
+            return {"total": plain(total.total), "count": plain(total.count)}
+        return total.tolist()
+
+    return jax.tree.map(plain, tally._asdict(), is_leaf=is_mean)
+
+
+def _tally_from_json(stored: Json) -> Tally:
+    def total(plain: Json) -> Any:
+        if isinstance(plain, dict):
+            return Mean(total(plain["total"]), total(plain["count"]))
+        return np.asarray(plain)
+
+    return Tally(**{kind: {name: total(x) for name, x in stored[kind].items()} for kind in stored})
+
+
+def _from_version_1(run: Json) -> Json:
+    rows = None if run["batches"] else 0
+    return {**run, "rows": rows, "last_evaluated_at": run["evaluated_at"]}
+
+
+def _from_version_3(run: Json) -> Json:
+    """Its marks took rows that begin alike for the same, so they cannot vouch for an anchor."""
+    return {**run, "marks": [], "anchor": None, "shuffling": {"generators": {}}}

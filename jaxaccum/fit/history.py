@@ -1,25 +1,125 @@
-"""Brings the logs of closed windows from the device into the history, the bar and the callback.
-
-It reads a window's logs once they are ready. It waits for them only when that window could be the
-one after which the run must stop, evaluate or save, so that the host can launch work ahead.
-"""
+"""How far a run has come: its updates, its history and its bar."""
 
 import collections
 import contextlib
 import dataclasses
+import gzip
+import io
+import json
 import logging
 import math
-from collections.abc import Callable
-from typing import NamedTuple
+import time
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from jaxaccum.base import arguments
 from jaxaccum.engine.figures import Figures, Finish, Logs, Tally, as_numbers, finished, host_sum
-from jaxaccum.engine.passes import Learned
-from jaxaccum.engine.steps import Closed
-from jaxaccum.fit.progress import BUILT_IN, Bar, Progress, Record
+from jaxaccum.engine.steps import Closed, Learned
+
+# What the history holds of one window, or of one evaluation: numbers, and arrays as nested lists.
+Record = dict[str, Any]
+History = dict[str, list[Any]]
+_COLUMNS = {
+    "update": "updates",
+    "loss": "value",
+    "grad_norm": "grad_norm",
+    "weight": "weight",
+    "loss_scale": "loss_scale",
+    "skipped_windows": "skipped_windows",
+    "skipped_microbatches": "skipped_microbatches",
+}
+BUILT_IN = "epoch", "skipped", *_COLUMNS
+
+
+class Best(NamedTuple):
+    """The best evaluation of a run so far, and the name of the checkpoint that holds its state."""
+
+    metric: str
+    mode: str
+    figure: float
+    checkpoint: str
+
+
+@dataclasses.dataclass
+class Progress:
+    """Updates count from the start of the run."""
+
+    updates: int = 0
+    evaluated_at: int = 0  # The update of the last evaluation that the run's schedule asked for.
+    last_evaluated_at: int = 0  # That of the last of any kind, such as the one that ends a call.
+    best: Best | None = None
+    open_window: list[Tally] = dataclasses.field(default_factory=list)  # Of its micro-batches.
+    history: History = dataclasses.field(default_factory=lambda: {name: [] for name in BUILT_IN})
+
+    def add_window(self, epoch: int, logs: dict[str, Any], figures: Figures) -> Record:
+        """Adds a closed window, and returns its record."""
+        record = {name: logs[field].item() for name, field in _COLUMNS.items()}
+        skipped = bool(logs["skipped"]) and not logs["updated"]
+        record |= {"epoch": epoch, "skipped": int(skipped)}
+        if taken := sorted(record.keys() & figures.keys()):
+            raise ValueError(f"The history has a column {taken[0]!r} already. Rename that metric.")
+        record |= _as_record(figures, "")
+        for column in self.history.values():
+            column.append(math.nan)
+        self._write(record)
+        self.updates += int(logs["updated"])
+        return record
+
+    def add_evaluation(self, metrics: Figures, *, is_scheduled: bool) -> Record:
+        """Writes the metrics into the last window's record, and returns them with its position."""
+        record = _as_record({name: x for name, x in metrics.items() if name != "weight"}, "eval_")
+        self._write(record)
+        self.last_evaluated_at = self.updates
+        if is_scheduled:
+            self.evaluated_at = self.updates
+        return {"update": self.history["update"][-1], "epoch": self.history["epoch"][-1], **record}
+
+    def _write(self, record: Record) -> None:
+        """Writes into the last record. A new column is NaN before it."""
+        for name, value in record.items():
+            if name not in self.history:
+                self.history[name] = [math.nan] * len(self.history["update"])
+            self.history[name][-1] = value
+
+
+def _as_record(figures: Figures, prefix: str) -> Record:
+    return {prefix + name: np.asarray(x).tolist() for name, x in figures.items()}
+
+
+class Bar:
+    def __init__(self, done: int, total: int | None, *, visible: bool) -> None:
+        from tqdm.auto import tqdm  # Importing it warns in a notebook without ipywidgets.
+
+        self.bar = tqdm(initial=done, total=total, unit="update", disable=not visible)
+        self.unit = "rows"
+        self.started, self.weight = time.monotonic(), 0.0
+        self.first: Record = {}
+
+    def show(self, record: Record, updated: bool, hyperparameters: Iterable[str]) -> None:
+        if self.bar.disable:
+            return
+        if math.isfinite(record["weight"]):
+            self.weight += record["weight"]
+        throughput = self.weight / max(time.monotonic() - self.started, 1e-9)
+        self.first = self.first or record
+        # Constants such as Adam's b1 would crowd out the rest.
+        constant = [name for name in hyperparameters if record[name] == self.first[name]]
+        hidden = {*BUILT_IN, *(x for x in constant if "learning_rate" not in x)}
+        more = [f"{k}={x:.3g}, " for k, x in record.items() if k not in hidden and not np.ndim(x)]
+        self.bar.set_postfix_str(
+            f"loss={record['loss']:.4g}, {''.join(more)}grad_norm={record['grad_norm']:.3g}, "
+            f"scale={record['loss_scale']:g}, skips={record['skipped_windows']}, "
+            f"{throughput:,.0f} {self.unit}/s",
+            refresh=False,
+        )
+        self.bar.update(int(updated))
+
+    def close(self) -> None:
+        self.bar.close()
+
 
 logger = logging.getLogger("jaxaccum")
 _MAX_UNREAD_WINDOWS = 16
@@ -167,3 +267,33 @@ class LogReader:
             f"scale is {last['loss_scale']:g} and the loss {last['loss']:g}. Look for NaN in the "
             "data, a division by zero in the loss, or too high a learning rate."
         )
+
+
+class Packer:
+    """Makes a gzip file with a line of JSON for each stretch of records, by column."""
+
+    def __init__(self) -> None:
+        self.settled, self.records = b"", 0
+
+    def packed(self, history: History) -> bytes:
+        # An evaluation may still write into the last record.
+        if (settled := len(history["update"]) - 1) > self.records:
+            self.settled += _line(history, slice(self.records, settled))
+            self.records = settled
+        return self.settled + _line(history, slice(self.records, None))
+
+
+def _line(history: History, records: slice) -> bytes:
+    text = json.dumps({name: column[records] for name, column in history.items()})
+    return gzip.compress(f"{text}\n".encode(), compresslevel=1, mtime=0)
+
+
+def unpacked(packed: bytes) -> History:
+    history: History = {}
+    for line in gzip.GzipFile(fileobj=io.BytesIO(packed)):
+        earlier = len(history.get("update", ()))
+        for name, values in json.loads(line).items():
+            if name not in history:
+                history[name] = [math.nan] * earlier
+            history[name] += values
+    return history

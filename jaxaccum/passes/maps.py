@@ -12,7 +12,7 @@ from jaxaccum.base import compat, jaxprs
 from jaxaccum.base.compat import Equation, Jaxpr
 from jaxaccum.base.jaxprs import Program, Scope, Values
 from jaxaccum.core import mark
-from jaxaccum.fusing.obstacles import Obstacle
+from jaxaccum.passes.obstacles import Obstacle
 
 
 def run_joined(

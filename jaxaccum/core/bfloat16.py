@@ -12,7 +12,7 @@ from jaxaccum.base import compat, jaxprs, paths, trees
 from jaxaccum.base.trees import Arrays, Tree
 from jaxaccum.core import rounding
 from jaxaccum.core.settings import check_transformation
-from jaxaccum.core.update import Update
+from jaxaccum.core.transform import Update
 from jaxaccum.parallel import mesh
 
 

@@ -13,13 +13,13 @@ import jax
 import optax
 from jax.extend import core
 
-from jaxaccum.base import callers, compat, jaxprs
+from jaxaccum.base import compat, jaxprs
 from jaxaccum.base.compat import Equation
 from jaxaccum.base.jaxprs import Program
 from jaxaccum.core import mark
-from jaxaccum.core.microstep import SKIP_SCOPE
-from jaxaccum.gradients.in_place import Places, Plan, plan_for
-from jaxaccum.gradients.places import Place
+from jaxaccum.core.cell import SKIP_SCOPE
+from jaxaccum.passes.in_place import Places, Plan, plan_for
+from jaxaccum.passes.places import Place
 
 _CAUSES = {
     "read": (
@@ -224,5 +224,5 @@ def _is_transposed(eqn: Equation) -> bool:
 
 def _worded(kind: str, eqn: Equation) -> str:
     name = eqn.params["name"].lstrip("_") if eqn.primitive.name == "jit" else eqn.primitive.name
-    line = callers.users_line(compat.lines_of(eqn))
+    line = jaxprs.users_line(compat.lines_of(eqn))
     return _CAUSES[kind].format(name=name, where=f" at {line}" if line else "")

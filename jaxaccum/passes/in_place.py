@@ -24,7 +24,7 @@ from jaxaccum.base.compat import Atom, Equation, Jaxpr
 from jaxaccum.base.jaxprs import Program, Scope, Values
 from jaxaccum.base.totals import weighted
 from jaxaccum.base.trees import PyTree
-from jaxaccum.gradients.places import Block, Entry, Place, Rearranged, Sum, Sums
+from jaxaccum.passes.places import Block, Entry, Place, Rearranged, Sum, Sums
 
 Places = list[Place | None]
 

@@ -1,1 +1,0 @@
-"""`fuse`: adding in place, in a step that the user wrote."""

@@ -1,0 +1,1 @@
+"""Passes over a traced function: `autocast`, adding in place, and `fuse`."""

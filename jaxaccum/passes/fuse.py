@@ -1,0 +1,278 @@
+"""`fuse`, the entry point."""
+
+import collections
+import functools
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, ParamSpec, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax.extend import core
+
+from jaxaccum.base import arguments, compat, control, jaxprs, nnx_objects, trees
+from jaxaccum.base.compat import Atom, Equation, Jaxpr
+from jaxaccum.base.jaxprs import Program, Scope, Values
+from jaxaccum.base.trees import Arrays
+from jaxaccum.core import mark
+from jaxaccum.passes import maps, obstacles
+from jaxaccum.passes.in_place import add_results
+from jaxaccum.passes.obstacles import Obstacle
+from jaxaccum.passes.places import Sum
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+_NOT_JITTED = (
+    "fuse saves memory only under jit, so this call runs unfused. Write "
+    "jax.jit(jaxaccum.fuse(step), donate_argnums=...), and donate the parameters and the state."
+)
+_NO_UPDATE = (
+    "fuse found no update of a GradientAccumulation in this step, so it saves nothing. Wrap the "
+    "optimizer, and fuse the function that both takes the gradient and calls update. The Engine's "
+    "steps and a step that is fused already need no fuse."
+)
+
+
+def fuse(step: Callable[P, R]) -> Callable[P, R]:
+    """Makes a training step add its gradient to the buffer piece by piece, and never hold it whole.
+
+    Jit the result in the place of `step`, and donate the parameters and the optimizer's state.
+
+    Args:
+        step: A function that takes a gradient and passes it to the `update` of a
+            `GradientAccumulation`, directly or through Flax. It may be jitted already. NNX objects
+            that it changes must be among its arguments.
+
+    Returns:
+        A function with the signature and the results of `step`.
+
+    Warns:
+        UserWarning: Once, if a gradient has to exist whole, as when the step also logs its norm.
+            The message has the cause and the remedy. The results are the step's own all the same.
+
+    Raises:
+        ValueError: If an `optax.chain` clips the gradient ahead of the `GradientAccumulation`.
+
+    Example:
+        >>> tx = jaxaccum.GradientAccumulation(optax.sgd(1.0), steps=2)
+        >>> def step(w, state, x):
+        ...     updates, state = tx.update(jax.grad(lambda w: w * x)(w), state, w)
+        ...     return optax.apply_updates(w, updates), state
+        >>> step = jax.jit(jaxaccum.fuse(step), donate_argnums=(0, 1))
+        >>> w, state = jnp.zeros(()), tx.init(jnp.zeros(()))
+        >>> for x in 1.0, 3.0:
+        ...     w, state = step(w, state, x)
+        >>> float(w)
+        -2.0
+    """
+    arguments.function("step", step)
+    # A step is traced again for each new shape of its batch.
+    warn_once = functools.cache(functools.partial(warnings.warn, stacklevel=2))
+
+    def run(call: Callable[[], Any]) -> Any:
+        jaxpr, rebuild = jaxprs.trace(call)
+        results, found = run_fused(jaxpr, [])
+        if not any(map(has_addition, jaxprs.Program.of(jaxpr).equations)):
+            warn_once(_NO_UPDATE)
+        elif found:
+            warn_once(obstacles.message(found))
+        return rebuild(results)
+
+    @functools.wraps(step, updated=())
+    def fused(*args: P.args, **kwargs: P.kwargs) -> R:
+        if not trees.is_traced(control.hidden_zero()):  # Under jit, every computation is traced.
+            warn_once(_NOT_JITTED)
+            return step(*args, **kwargs)
+        return nnx_objects.call_through(run, step, args, kwargs)
+
+    return fused
+
+
+Equations = list[Equation]
+# The parameter that holds the bodies, for each primitive whose bodies can simply be replaced.
+_BODIES = {"jit": "jaxpr", "scan": "jaxpr", "while": "body_jaxpr", "cond": "branches"}
+
+
+def has_addition(eqn: Equation) -> bool:
+    return jaxprs.contains(eqn, mark.ADDITION.is_on)
+
+
+def run_fused(jaxpr: Jaxpr, inputs: Values) -> tuple[Values, list[Obstacle]]:
+    """The results of `jaxpr`, and whatever keeps a gradient whole in it."""
+    flat = jax.make_jaxpr(lambda: jaxprs.evaluate(jaxpr, inputs, _inlining))()
+    equations, results = Program.of(flat)
+    # A norm that the step computes and then drops must not count as a reader of the gradient.
+    pending, _ = jaxprs.split_off(equations, results, with_effects=True)
+    pending = removed(Program(pending, results))
+    step, scope, found = Program(pending, results), Scope(flat, []), []
+    while first := next(filter(has_addition, pending), None):
+        if mark.ADDITION.operands_of(first):
+            pending, met = _run_additions(step, pending, scope)
+        elif first.primitive.name == "shard_map":
+            pending, met = maps.run_joined(first, Program(pending, results), scope, run_fused)
+        else:
+            before, pending = _split_off_before([first], pending)
+            fused, met = _with_fused_bodies(first)
+            scope.run([*before, fused])
+        found += met
+    scope.run(pending)
+    return scope.read(results), found
+
+
+def _inlining(eqn: Equation, operands: Values) -> Values:
+    """Opens the calls whose insides may have to run apart, such as a loss and its gradient."""
+    if jaxprs.is_plain_jit(eqn) and not (mark.ADDITION.is_on(eqn) or mark.HANDOUT.is_on(eqn)):
+        has_map = jaxprs.contains(eqn, lambda x: x.primitive.name == "shard_map")
+        if len(eqn.outvars) > 1 or has_map or has_addition(eqn):
+            with eqn.ctx.manager:
+                return jaxprs.evaluate(eqn.params["jaxpr"], operands, _inlining)
+    return jaxprs.as_written(eqn, operands)
+
+
+def _run_additions(
+    step: Program, pending: Equations, scope: Scope
+) -> tuple[Equations, list[Obstacle]]:
+    """Runs the additions that wait for no other, and what they need. Returns what is left to do."""
+    calls = _independent_additions(pending)
+    additions = [mark.Addition(*call.invars) for call in calls]
+    known_first = [atom for x in additions for atom in (x.total, x.factor, x.seed)]
+    early, pending = jaxprs.split_off(pending, known_first)
+    late, pending = _split_off_before(calls, pending)
+    read_later = jaxprs.variables([*step.results, *(x for eqn in pending for x in eqn.invars)])
+    made_late = {var for eqn in late for var in eqn.outvars}
+    backward = Program(
+        late, [x.grad for x in additions] + [x for x in read_later if x in made_late]
+    )
+
+    def sum_of(addition: mark.Addition) -> Sum:
+        total, factor = scope.read([addition.total, addition.factor])
+        seed = None if addition.seed is None else scope.read([addition.seed])[0]
+        return Sum(jnp.asarray(total), factor, seed)
+
+    # With steps=1 the sum starts in this step, and then a chain around the wrapper does no harm.
+    made = {var for eqn in step.equations for var in eqn.outvars}
+    if any(x.total not in made for x in additions if jaxprs.variables([x.total])):
+        obstacles.refuse_chained_clipping(backward)
+    scope.run(early)
+    sums = add_results([sum_of(x) for x in additions], backward, scope)
+    scope.write([call.outvars[0] for call in calls], sums)
+    return pending, obstacles.among(backward, len(additions), step)
+
+
+def _independent_additions(equations: Equations) -> Equations:
+    """The additions that depend on no other. A second `update` may need the first one's result."""
+    additions, waiting, effects_wait = [], set[compat.Atom](), False
+    for eqn in equations:
+        has_effects = compat.has_side_effects(eqn)
+        waits = not waiting.isdisjoint(jaxprs.variables(eqn.invars)) or (
+            has_effects and effects_wait
+        )
+        if not waits and mark.ADDITION.operands_of(eqn):
+            additions.append(eqn)
+        if waits or has_addition(eqn):
+            waiting.update(eqn.outvars)
+            effects_wait |= has_effects
+    return additions
+
+
+def _split_off_before(
+    chosen: Sequence[Equation], pending: Equations
+) -> tuple[Equations, Equations]:
+    """The equations that must run before the chosen ones, and those that need not."""
+    ids = set(map(id, chosen))
+    needed, others = jaxprs.split_off(pending, [var for eqn in chosen for var in eqn.outvars])
+    return [eqn for eqn in needed if id(eqn) not in ids], others
+
+
+def _with_fused_bodies(eqn: Equation) -> tuple[Equation, list[Obstacle]]:
+    name = _BODIES.get(eqn.primitive.name)
+    if name is None or mark.ADDITION.is_on(eqn):
+        return eqn, [obstacles.out_of_reach(eqn)]
+
+    def fused(body: Jaxpr) -> tuple[Jaxpr, list[Obstacle]]:
+        trace = jax.make_jaxpr(lambda *xs: run_fused(body, list(xs)), return_shape=True)
+        with eqn.ctx.manager:
+            new, (_, found) = trace(*body.in_avals)
+        return new, found
+
+    old = eqn.params[name]
+    bodies, found = zip(*map(fused, old if isinstance(old, tuple) else (old,)))
+    new = bodies if isinstance(old, tuple) else bodies[0]
+    return eqn.replace(params={**eqn.params, name: new}), [x for met in found for x in met]
+
+
+class _Application(NamedTuple):
+    """The equations that take one leaf's update out of the buffer and add it to its parameter."""
+
+    handout: Equation
+    addition: Equation
+    param: Atom
+
+
+def removed(step: Program) -> list[Equation]:
+    """The equations of `step`, with each optimizer's updates applied only when it has any."""
+    groups = collections.defaultdict(list)
+    for application in _applications(step):
+        _, applied, closing, *_ = application.handout.invars
+        groups[applied, closing].append(application)
+    equations = list(step.equations)
+    for group in groups.values():
+        equations = _joined(group, equations)
+    return equations
+
+
+def _applications(step: Program) -> list[_Application]:
+    readers = jaxprs.readers_in(step.equations)
+    results, found = set(jaxprs.variables(step.results)), []
+    for eqn in step.equations:
+        operands = mark.HANDOUT.operands_of(eqn)
+        if not operands or len(jaxprs.variables([operands.applied, operands.closing])) < 2:
+            continue
+        _, update = eqn.outvars
+        if update in results or [x.primitive.name for x in readers[update]] != ["add"]:
+            continue
+        (addition,) = readers[update]
+        (param,) = (atom for atom in addition.invars if atom is not update)
+        if isinstance(param, core.Var) and param.aval == addition.outvars[0].aval == update.aval:
+            found.append(_Application(eqn, addition, param))
+    return found
+
+
+def _joined(group: list[_Application], equations: list[Equation]) -> list[Equation]:
+    """`equations`, with one in the place of the group's, if they allow that."""
+    own = {id(eqn) for x in group for eqn in (x.handout, x.addition)}
+    _, applied, closing, *_ = group[0].handout.invars
+    params, held = [x.param for x in group], [x.handout.invars[0] for x in group]
+    results = [x.addition.outvars[0] for x in group] + [x.handout.outvars[0] for x in group]
+    operands = [applied, closing, *params, *held]
+    before, after = jaxprs.split_off([x for x in equations if id(x) not in own], operands)
+    # The loop overwrites the parameters, so XLA would copy one that something may read later.
+    if set(results) & jaxprs.readers_in(before).keys() or (
+        set(params) & jaxprs.readers_in(after).keys()
+    ):
+        return equations
+    call = compat.traced_call(
+        _apply_and_clear,
+        applied.aval,
+        closing.aval,
+        *([x.aval for x in xs] for xs in (params, held)),
+    )
+    return [*before, call.replace(invars=operands, outvars=results), *after]
+
+
+@jax.jit
+def _apply_and_clear(
+    applied: jax.Array, closing: jax.Array, params: Arrays, held: Arrays
+) -> tuple[Arrays, Arrays]:
+    def apply(carry: tuple[Arrays, Arrays]) -> tuple[Arrays, Arrays]:
+        params, updates = carry
+        return [x + update.astype(x.dtype) for x, update in zip(params, updates)], updates
+
+    def close(carry: tuple[Arrays, Arrays]) -> tuple[Arrays, Arrays]:
+        params, held = control.run_if(applied, apply, carry)
+        # Plain zeros would not wait until the updates have been read, and would need a buffer.
+        zero = control.hidden_zero()
+        return params, [jnp.where(zero == 0, zero.astype(x.dtype), x) for x in held]
+
+    return control.run_if(closing, close, (params, held))
