@@ -53,9 +53,9 @@ def constructor(name: str) -> Callable[..., Any] | None:
 def methods(name: str) -> dict[str, Any]:
     """The documented methods and properties that jaxaccum gives a class, in their order."""
     public = getattr(jaxaccum, name)
-    bases = reversed(public.__mro__) if isinstance(public, type) else ()
-    own = (x for x in bases if x is public or x.__name__ == "StepwiseEngine")
-    members = {key: getattr(public, key) for base in own for key in vars(base)}
+    members = (
+        {key: getattr(public, key) for key in vars(public)} if isinstance(public, type) else {}
+    )
     return {
         key: member
         for key, member in members.items()

@@ -10,7 +10,8 @@ from jaxaccum.base.totals import Mean
 from jaxaccum.checkpoints.folder import CheckpointError, CheckpointNotFoundError
 from jaxaccum.checkpoints.saving import restore_checkpoint, save_checkpoint
 from jaxaccum.core.bfloat16 import Bfloat16State, in_bfloat16
-from jaxaccum.core.buffer import accumulate_buffer, clear_buffer
+from jaxaccum.core.buffer import clear_buffer
+from jaxaccum.core.cell import accumulate_buffer
 from jaxaccum.core.loss_scale import DynamicLossScale, scale_loss
 from jaxaccum.core.state import AccumulationState, Report, WindowSums, fold_replicas, report, reset
 from jaxaccum.core.transform import GradientAccumulation, Update, flush

@@ -8,7 +8,7 @@ import optax
 
 from jaxaccum.base import arguments, nnx_objects, trees
 from jaxaccum.base.trees import PyTree
-from jaxaccum.core.buffer import accumulate_buffer
+from jaxaccum.core.cell import accumulate_buffer
 from jaxaccum.core.state import AccumulationState, WindowSums
 from jaxaccum.core.transform import settings_of
 

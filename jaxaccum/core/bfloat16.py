@@ -1,15 +1,14 @@
 """`in_bfloat16`: an optimizer that stores in bfloat16 and computes in float32."""
 
-import zlib
-from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from jaxaccum.base import compat, jaxprs, paths, trees
-from jaxaccum.base.trees import Arrays, Tree
+from jaxaccum.base import paths, trees
+from jaxaccum.base.origins import Frame
+from jaxaccum.base.trees import Arrays
 from jaxaccum.core import rounding
 from jaxaccum.core.settings import check_transformation
 from jaxaccum.core.transform import Update
@@ -58,31 +57,15 @@ def in_bfloat16(optimizer: optax.GradientTransformation) -> optax.GradientTransf
         params: optax.Params | None = None,
         **extra: object,
     ) -> tuple[optax.Updates, Bfloat16State]:
-        if params is None and any(map(_is_bfloat16, jax.tree.leaves(grads))):
+        if params is None and any(map(rounding.is_bfloat16, jax.tree.leaves(grads))):
             raise ValueError("in_bfloat16 needs the parameters: update(grads, state, params).")
         refuse_float16(grads if params is None else params)
-        updates, inner_state = rounded_update(
-            inner, state.roundings, grads, state.inner_state, params, **extra
+        updates, inner_state = rounding.rounded_update(
+            inner.update, state.roundings, grads, state.inner_state, params, **extra
         )
         return updates, Bfloat16State(state.roundings + 1, inner_state)
 
     return optax.GradientTransformationExtraArgs(init, update)
-
-
-def rounded_update(
-    optimizer: optax.GradientTransformationExtraArgs,
-    turn: jax.Array,
-    /,
-    grads: optax.Updates,
-    state: optax.OptState,
-    params: optax.Params | None,
-    **extra: object,
-) -> tuple[optax.Updates, optax.OptState]:
-    """The optimizer's update in float32, rounded with the noise of that `turn`."""
-    updates, new_state = optimizer.update(*_widened((grads, state, params)), **extra)
-    if params is not None:
-        updates = _rounded(updates, params, 2 * turn + 1, _as_update)
-    return updates, _rounded(new_state, state, 2 * turn, _as_stored)
 
 
 def subtracted_moments(state: optax.OptState) -> Arrays:
@@ -104,49 +87,12 @@ def refuse_float16(params: optax.Params) -> None:
             )
 
 
-def _is_bfloat16(leaf: object) -> bool:
-    return trees.is_array(leaf) and leaf.dtype == jnp.bfloat16
-
-
-def _widened(tree: Tree) -> Tree:
-    return trees.map_inexact(lambda x: jnp.asarray(x, trees.widened(x)), tree)
-
-
-def _rounded(
-    new: Tree,
-    old: Tree,
-    turn: jax.Array,
-    round_leaf: Callable[[jax.Array, jax.Array, jax.Array], jax.Array],
-) -> Tree:
-    """Maps `round_leaf(new, old, seed)`, with a seed for each name and turn."""
-    names = (name for name, _ in paths.with_names(new))
-
-    def with_seed(x: jax.Array | None, before: jax.Array) -> jax.Array | None:
-        if x is None:
-            return None
-        name = zlib.crc32(next(names).encode())
-        return round_leaf(x, before, rounding.mixed(jnp.uint32(name), turn))
-
-    return trees.map_with_none(with_seed, new, old)
-
-
-def _as_stored(new: jax.Array, old: jax.Array, seed: jax.Array) -> jax.Array:
-    if _is_bfloat16(old):
-        return rounding.to_bfloat16(jnp.asarray(new, jnp.float32), seed)
-    return jnp.asarray(new, old.dtype) if trees.is_array(old) and trees.is_inexact(old) else new
-
-
-def _as_update(update: jax.Array, param: jax.Array, seed: jax.Array) -> jax.Array:
-    if not _is_bfloat16(param):
-        return update
-    return rounding.update_for(param, jnp.asarray(update, jnp.float32), seed)
-
-
 def _first_state(optimizer: optax.GradientTransformation, params: optax.Params) -> Bfloat16State:
     # Given bfloat16 parameters, inject_hyperparams would store b2=0.999 as 1.
     arrays, with_arrays = trees.pick(params)
-    state = optimizer.init(_widened(params))
-    copies = _made_of(arrays, lambda arrays: optimizer.init(_widened(with_arrays(arrays))))
+    state = optimizer.init(rounding.widened(params))
+    traced = jax.make_jaxpr(lambda x: optimizer.init(rounding.widened(with_arrays(x))))(arrays)
+    copies = [bool(leaf.inputs()) for leaf in Frame(traced).results()]
     fragile = set(map(id, subtracted_moments(state)))
 
     def stored(
@@ -162,14 +108,3 @@ def _first_state(optimizer: optax.GradientTransformation, params: optax.Params) 
     leaves = map(stored, jax.tree.leaves(state), paths.owners(state, params), copies)
     state = trees.with_leaves(state, leaves)
     return Bfloat16State(jnp.zeros((), jnp.int32), state)
-
-
-def _made_of(arrays: Arrays, fn: Callable[[Arrays], object]) -> list[bool]:
-    """For each leaf of `fn(arrays)`, whether it depends on their values."""
-    jaxpr = jax.make_jaxpr(fn)(arrays)
-    equations, results = jaxprs.Program.of(jaxpr)
-    following = set(compat.open_jaxpr(jaxpr).invars)
-    for eqn in equations:
-        if not following.isdisjoint(jaxprs.variables(eqn.invars)):
-            following.update(eqn.outvars)
-    return [not following.isdisjoint(jaxprs.variables([atom])) for atom in results]

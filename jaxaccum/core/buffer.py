@@ -1,19 +1,15 @@
-"""The gradient buffer: make it, add to it, measure it, clear it."""
+"""The gradient buffer: make it, check what goes into it, measure it, clear it."""
 
 import functools
-import itertools
 from typing import NamedTuple
 
-import chex
 import jax
 import jax.numpy as jnp
 import optax
 from jax.typing import DTypeLike
 
-from jaxaccum.base import arguments, compat, control, trees
-from jaxaccum.base.totals import weighted
+from jaxaccum.base import arguments, compat, trees
 from jaxaccum.base.trees import PyTree, Tree
-from jaxaccum.core import mark, rounding
 from jaxaccum.parallel import mesh
 
 
@@ -70,61 +66,13 @@ def check_gradients(grads: optax.Updates, reference: PyTree, *, replicas: int = 
             raise ValueError(f"{path} is complex, but its parameter is real.")
 
 
-def accumulate_buffer(
-    buffer: Tree, grads: optax.Updates, factor: chex.Numeric, *, seed: chex.Numeric | None = None
-) -> Tree:
-    """Returns `buffer + grads * factor`, computed in at least float32.
-
-    Args:
-        buffer: A pytree of sums. The result has its dtypes.
-        grads: Gradients of the same structure and shapes. They are never broadcast.
-        factor: A scalar. Zero adds nothing, even where `grads` is NaN.
-        seed: An integer, with which bfloat16 sums are rounded stochastically. Pass a new one with
-            each call, such as the number of the step. Without it they are rounded to the nearest,
-            and so stop growing after a few hundred terms.
-
-    Returns:
-        The new sums.
-
-    Example:
-        >>> buffer = jaxaccum.accumulate_buffer(jnp.zeros(2), jnp.array([2.0, 4.0]), 1 / 2)
-        >>> buffer.tolist()
-        [1.0, 2.0]
-    """
-    check_gradients(grads, buffer)
-    arguments.real_scalar("factor", factor)
-    factor, zero = jnp.asarray(factor), control.hidden_zero()
-    sums, indices = [], itertools.count()
-    for total, grad in trees.side_by_side(buffer, grads):
-        if trees.is_inexact(total):
-            total = _marked_addition(
-                total, grad, factor, zero, seed_for(total, seed, next(indices))
-            )
-        sums.append(total)
-    return trees.with_leaves(buffer, sums, keep_none=True)
-
-
-def seed_for(total: jax.Array, seed: chex.Numeric | None, index: int) -> jax.Array | None:
-    """The seed for rounding the sum with that index, if it needs one."""
-    is_narrow = jnp.result_type(total) == jnp.bfloat16
-    return rounding.mixed(seed, index) if is_narrow and seed is not None else None
-
-
-@jax.jit  # So that leaves of one shape are traced and lowered once.
-def add_scaled(
-    total: jax.Array, grad: jax.Array, factor: chex.Numeric, zero: jax.Array, seed: jax.Array | None
-) -> jax.Array:
-    wide = trees.widened(total)
-    exact = total.astype(wide) + weighted(grad.astype(wide), factor, zero)
-    return exact.astype(total.dtype) if seed is None else rounding.to_bfloat16(exact, seed)
-
-
-_marked_addition = mark.ADDITION.on(add_scaled)
+def times(tree: Tree, factor: jax.Array) -> Tree:
+    """`tree * factor`, in at least float32."""
+    return trees.map_inexact(lambda x: _times(x, factor), tree)
 
 
 @jax.jit
-def times(x: jax.Array, factor: jax.Array) -> jax.Array:
-    """`x * factor`, in at least float32."""
+def _times(x: jax.Array, factor: jax.Array) -> jax.Array:
     return x.astype(trees.widened(x)) * factor.astype(trees.widened(x))
 
 

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import warnings
 from collections.abc import Callable
 from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
 
@@ -15,17 +14,17 @@ from jaxaccum.base.trees import Arrays, PyTree, Tree
 from jaxaccum.core.settings import Settings
 from jaxaccum.core.state import AccumulationState
 from jaxaccum.parallel import mesh
-from jaxaccum.parallel.layouts import Layout, Mapped
+from jaxaccum.parallel.layouts import Mapped, Replication
 
 P = ParamSpec("P")
 Result = TypeVar("Result")
-Step = Callable[[AccumulationState, PyTree, PyTree], "Stepped"]
+Step = Callable[[AccumulationState, PyTree, PyTree], "OnEach"]
 Rows = TypeVar("Rows")
 Adding = Callable[[Settings, AccumulationState, Rows], AccumulationState]
 Closing = Callable[Concatenate[Settings, AccumulationState, P], tuple[Result, AccumulationState]]
 
 
-class Stepped(NamedTuple):
+class OnEach(NamedTuple):
     """The state after a step on each replica, with that step's other results."""
 
     state: AccumulationState
@@ -41,8 +40,8 @@ def each_with_its_own_batch(add: Adding[Rows]) -> Adding[Rows]:
         if settings.mesh is None:
             return add(settings, state, batch)
 
-        def step(state: AccumulationState, _: None, batch: Rows) -> Stepped:
-            return Stepped(add(settings, state, settings.layout.unstacked(batch)))
+        def step(state: AccumulationState, _: None, batch: Rows) -> OnEach:
+            return OnEach(add(settings, state, settings.layout.unstacked(batch)))
 
         return adding(settings.layout, step, state, None, batch).state
 
@@ -59,21 +58,21 @@ def all_together(close: Closing[P, Result]) -> Closing[P, Result]:
         if settings.mesh is None:
             return close(settings, state, *args, **kwargs)
         if settings.shard_optimizer:
-            return closed(close, settings, state, *args, **kwargs)
+            return _closed_in_parts(close, settings, state, *args, **kwargs)
 
-        def step(state: AccumulationState, shared: PyTree, _: None) -> Stepped:
+        def step(state: AccumulationState, shared: PyTree, _: None) -> OnEach:
             result, state = close(settings, state, *shared[0], **shared[1])
-            return Stepped(state, result)
+            return OnEach(state, result)
 
         new, result, _ = _on_each(settings.layout, step, state, (args, kwargs), None)
-        return result, kept_as_given(settings, new, state)
+        return result, new
 
     return on_all
 
 
 def adding(
-    layout: Layout, step: Step, state: AccumulationState, shared: PyTree, split: PyTree
-) -> Stepped:
+    layout: Replication, step: Step, state: AccumulationState, shared: PyTree, split: PyTree
+) -> OnEach:
     """As `_on_each`, but the optimizer's state stays outside, where it may be split."""
     stepped = _on_each(
         layout, step, state._replace(inner_state=None, handler_states=()), shared, split
@@ -82,8 +81,8 @@ def adding(
 
 
 def _on_each(
-    layout: Layout, step: Step, state: AccumulationState, shared: PyTree, split: PyTree
-) -> Stepped:
+    layout: Replication, step: Step, state: AccumulationState, shared: PyTree, split: PyTree
+) -> OnEach:
     """Calls `step(state, shared, split)` on each replica, with that replica's window."""
 
     def local(shared: PyTree, split: PyTree) -> Mapped:
@@ -94,7 +93,7 @@ def _on_each(
 
     common, window = _without_window(state)
     (common, shared), (window, split) = layout.map(local, (common, shared), (window, split))
-    return Stepped(common._replace(**window), shared, split)
+    return OnEach(common._replace(**window), shared, split)
 
 
 def _without_window(state: AccumulationState) -> tuple[AccumulationState, dict[str, PyTree]]:
@@ -144,14 +143,19 @@ def split_spec(leaf: jax.Array, spec: PartitionSpec, devices: Mesh, axis: str) -
     return PartitionSpec(*spec[: free[0]], axis, *spec[free[0] + 1 :])
 
 
-def closed(
+def _closed_in_parts(
     close: Callable[..., tuple[Result, AccumulationState]],
     settings: Settings,
     state: AccumulationState,
     *args: object,
     **kwargs: object,
 ) -> tuple[Result, AccumulationState]:
-    """`close(settings, state, ...)`, whose first result has a leaf for each of the buffer's."""
+    """`close(settings, state, ...)`, with a split optimizer. Its first result is like the buffer.
+
+    The window then closes outside `shard_map`. Each replica gets a part of the sum, XLA divides the
+    optimizer's work as the state is divided, and the updates are gathered. An optimizer that needs
+    whole leaves stays right, as any program does under any sharding.
+    """
     assert settings.mesh is not None
     names = settings.mesh.axis_names
     auto = Mesh(settings.mesh.devices, names, (AxisType.Auto,) * len(names))
@@ -167,20 +171,6 @@ def closed(
     specs += [jax.typeof(x).sharding.spec for x in jax.tree.leaves(after)]
     leaves = mesh.call_with_auto_axes(jax.jit(run), arrays, out_specs=specs)
     return trees.with_leaves((state.buffer, after), leaves)
-
-
-def kept_as_given(
-    settings: Settings, new: AccumulationState, old: AccumulationState
-) -> AccumulationState:
-    """Without the option, closing gathers a state that the user has split. This splits it again."""
-    specs = map(mesh.spec_of, jax.tree.leaves(optimizer_of(old)))
-    if any(settings.mesh_axis in jax.tree.leaves(spec) for spec in specs):
-        warnings.warn(
-            f"The optimizer's state is split over {settings.mesh_axis!r}, but every step gathers "
-            "it. Pass shard_optimizer=True to GradientAccumulation.",
-            stacklevel=2,
-        )
-    return _sharded_like(new, old)
 
 
 def _sharded_like(new: AccumulationState, old: AccumulationState) -> AccumulationState:

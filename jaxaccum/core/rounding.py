@@ -7,12 +7,20 @@ The noise is a hash of a seed and of each element's position. XLA fuses that int
 where it would keep the bits from `jax.random` as an array of their own.
 """
 
+import zlib
+from collections.abc import Callable
+
 import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
+
+from jaxaccum.base import paths, trees
+from jaxaccum.base.trees import Tree
 
 _LOW_BITS = np.uint32(0xFFFF)  # Those of a float32 that a bfloat16 lacks.
+_GOLDEN = 0x9E3779B9  # The golden ratio's digits, which spread neighbouring numbers evenly.
 
 
 @jax.jit  # These three are traced and lowered once for each shape, and not for each leaf.
@@ -20,12 +28,21 @@ def mixed(seed: chex.Numeric, *numbers: chex.Numeric) -> jax.Array:
     """A hash of the integers, in which every bit depends on all of theirs."""
     bits = jnp.asarray(seed).astype(jnp.uint32)
     for number in numbers:
-        # The constants are the golden ratio's and those of MurmurHash3's last step.
-        bits += (jnp.asarray(number).astype(jnp.uint32) + 1) * np.uint32(0x9E3779B9)
-        bits = (bits ^ (bits >> 16)) * np.uint32(0x85EBCA6B)
-        bits = (bits ^ (bits >> 13)) * np.uint32(0xC2B2AE35)
-        bits ^= bits >> 16
+        bits = _scrambled(bits + (jnp.asarray(number).astype(jnp.uint32) + 1) * np.uint32(_GOLDEN))
     return bits
+
+
+def _scrambled(bits: jax.Array) -> jax.Array:
+    """The last step of MurmurHash3."""
+    bits = (bits ^ (bits >> 16)) * np.uint32(0x85EBCA6B)
+    bits = (bits ^ (bits >> 13)) * np.uint32(0xC2B2AE35)
+    return bits ^ (bits >> 16)
+
+
+def seed_for(total: jax.Array, seed: chex.Numeric | None, index: int) -> jax.Array | None:
+    """The seed for rounding the sum with that index, if it needs one."""
+    is_narrow = jnp.result_type(total) == jnp.bfloat16
+    return mixed(seed, index) if is_narrow and seed is not None else None
 
 
 @jax.jit
@@ -36,7 +53,7 @@ def to_bfloat16(x: jax.Array, seed: jax.Array) -> jax.Array:
 
 
 @jax.jit
-def update_for(param: jax.Array, update: jax.Array, seed: jax.Array) -> jax.Array:
+def _update_for(param: jax.Array, update: jax.Array, seed: jax.Array) -> jax.Array:
     """A bfloat16 update whose sum with a bfloat16 `param` is `param + update` on average.
 
     That sum is rounded to the nearest, and not every difference of two bfloat16 numbers is one
@@ -51,12 +68,67 @@ def update_for(param: jax.Array, update: jax.Array, seed: jax.Array) -> jax.Arra
     return _with_slope_of(update, jnp.where(uniform * (most - least) < wanted - least, up, down))
 
 
+def rounded_update(
+    update: optax.TransformUpdateExtraArgsFn,
+    turn: jax.Array,
+    /,
+    grads: optax.Updates,
+    state: optax.OptState,
+    params: optax.Params | None,
+    **extra: object,
+) -> tuple[optax.Updates, optax.OptState]:
+    """The optimizer's update in float32, rounded with the noise of that `turn`."""
+    updates, new_state = update(*widened((grads, state, params)), **extra)
+    if params is not None:
+        updates = _rounded(updates, params, 2 * turn + 1, _as_update)
+    return updates, _rounded(new_state, state, 2 * turn, _as_stored)
+
+
+def is_bfloat16(leaf: object) -> bool:
+    return trees.is_array(leaf) and leaf.dtype == jnp.bfloat16
+
+
+def widened(tree: Tree) -> Tree:
+    return trees.map_inexact(lambda x: jnp.asarray(x, trees.widened(x)), tree)
+
+
+def _rounded(
+    new: Tree,
+    old: Tree,
+    turn: jax.Array,
+    round_leaf: Callable[[jax.Array, jax.Array, jax.Array], jax.Array],
+) -> Tree:
+    """Maps `round_leaf(new, old, seed)`, with a seed for each name and turn."""
+    names = (name for name, _ in paths.with_names(new))
+
+    def with_seed(x: jax.Array | None, before: jax.Array) -> jax.Array | None:
+        if x is None:
+            return None
+        name = zlib.crc32(next(names).encode())
+        return round_leaf(x, before, mixed(jnp.uint32(name), turn))
+
+    return trees.map_with_none(with_seed, new, old)
+
+
+def _as_stored(new: jax.Array, old: jax.Array, seed: jax.Array) -> jax.Array:
+    if is_bfloat16(old):
+        return to_bfloat16(jnp.asarray(new, jnp.float32), seed)
+    return jnp.asarray(new, old.dtype) if trees.is_array(old) and trees.is_inexact(old) else new
+
+
+def _as_update(update: jax.Array, param: jax.Array, seed: jax.Array) -> jax.Array:
+    if not is_bfloat16(param):
+        return update
+    return _update_for(param, jnp.asarray(update, jnp.float32), seed)
+
+
 def _noise(shape: tuple[int, ...], seed: jax.Array) -> jax.Array:
-    positions = jnp.uint32(0)
-    for axis, length in enumerate(shape):
-        along = jax.lax.broadcasted_iota(jnp.uint32, shape, axis)
-        positions = positions * np.uint32(length) + along
-    return mixed(seed, positions)
+    """`mixed(seed, position)` for each element. XLA would keep an array of all the positions."""
+    bits, stride = jnp.asarray(seed).astype(jnp.uint32) + np.uint32(_GOLDEN), _GOLDEN
+    for axis, length in reversed(list(enumerate(shape))):
+        along = jnp.arange(length, dtype=jnp.uint32) * np.uint32(stride % 2**32)
+        bits, stride = bits + jax.lax.broadcast_in_dim(along, shape, [axis]), stride * length
+    return _scrambled(bits)
 
 
 def _cut_off(x: jax.Array, carry: jax.Array) -> jax.Array:

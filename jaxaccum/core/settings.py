@@ -14,7 +14,7 @@ from jax.typing import DTypeLike
 from jaxaccum.base import arguments
 from jaxaccum.core.loss_scale import DynamicLossScale, checked_scale
 from jaxaccum.parallel.in_parts import InParts
-from jaxaccum.parallel.layouts import AxisName, Layout, Stacked, layout_of
+from jaxaccum.parallel.layouts import AxisName, Replication, Stacked, layout_of
 
 StepsSchedule = Callable[[jax.Array], chex.Numeric]
 Handler = Callable[[optax.Updates], optax.Updates] | optax.GradientTransformation
@@ -45,11 +45,11 @@ class Settings:
         return self.nonfinite in (None, "propagate")
 
     @property
-    def layout(self) -> Layout:
+    def layout(self) -> Replication:
         return layout_of(self.mesh, self.mesh_axis, self.axis_name)
 
     @property
-    def closing_layout(self) -> Layout:
+    def closing_layout(self) -> Replication:
         layout = self.layout
         return InParts(layout) if self.shard_optimizer and isinstance(layout, Stacked) else layout
 

@@ -1,4 +1,4 @@
-"""`GradientAccumulation`, the optax transformation."""
+"""`GradientAccumulation`: its `init` and its `update`, and what they check before the cell runs."""
 
 import dataclasses
 import difflib
@@ -62,7 +62,7 @@ def GradientAccumulation(
         handlers: Functions `grads -> grads` or optax transformations. They run in order on the
             unscaled mean gradient of each window that is applied.
         buffer_dtype: The dtype of the sums, by default at least float32. bfloat16 halves their
-            memory. It rounds the sums stochastically, and the updates to 8 bits.
+            memory. It rounds the sums and the updates stochastically.
         axis_name: Inside `pmap` or `shard_map`, the axis to reduce over once per window.
         mesh: Under `jit`, keeps one sum per replica and reduces them once per window. Gradients,
             `weight` and `value` then come from `per_replica`.
@@ -107,7 +107,82 @@ def GradientAccumulation(
     return optax.GradientTransformationExtraArgs(update.init, update)
 
 
-def settings_of(tx: object, name: str = "tx") -> "Update":
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Update(Settings):
+    """The transform's `update`. As a field of the transform, it carries the settings everywhere."""
+
+    def __repr__(self) -> str:
+        return f"<update of GradientAccumulation(steps={self.steps})>"
+
+    def init(self, params: optax.Params) -> AccumulationState:
+        """The transform's `init`."""
+        dtype = jnp.result_type(scalar_dtype(params), self.buffer_dtype or jnp.float32)
+
+        # Each field gets an array of its own, because one array cannot be donated twice.
+        def count() -> jax.Array:
+            return jnp.zeros((), jnp.int32)
+
+        def real(value: float) -> jax.Array:
+            return jnp.full((), value, dtype)
+
+        self.layout.check_params(params)
+        buffer = new_buffer(params, self.buffer_dtype) if self.keeps_buffer else None
+        sums = WindowSums(real(0), real(0), real(0), count())
+        buffer, sums = self.layout.zeros_for_each((buffer, sums))
+
+        rule = self.loss_scale
+        scale = rule.init_scale if isinstance(rule, DynamicLossScale) else rule
+        states = _optimizer_states(self, params)
+        _refuse_unsupported(states)
+        inner_state, handler_states = _owned(states, params)
+        state = AccumulationState(
+            micro_step=count(),
+            buffer=buffer,
+            inner_state=inner_state,
+            handler_states=handler_states,
+            window_steps=self.window_length(0),
+            sums=sums,
+            loss_scale=None if scale is None else jnp.asarray(float(scale), jnp.float32),
+            good_windows=count(),
+            updated=jnp.zeros((), bool),
+            skipped=jnp.zeros((), bool),
+            updates=count(),
+            skipped_windows=count(),
+            consecutive_skips=count(),
+            skipped_microbatches=count(),
+            last_value=real(jnp.nan),
+            last_weight=real(0),
+            last_grad_norm=real(0),
+        )
+        return mesh.replicate_loose(state, self.mesh or mesh.mesh_of(params))
+
+    def __call__(
+        self,
+        grads: optax.Updates,
+        state: AccumulationState,
+        params: optax.Params | None = None,
+        *,
+        weight: chex.Numeric | None = None,
+        value: chex.Numeric | None = None,
+        flush: chex.Numeric = False,
+        **extra: object,
+    ) -> tuple[optax.Updates, AccumulationState]:
+        arguments.real_scalar("flush", flush)
+        batch = MicroBatch(grads, value, 1 if weight is None else weight)
+        state = ready_for(batch, self, state, params)
+        dtypes = working_dtypes(state.buffer, grads, grads if params is None else params)
+        request = Request(params, dtypes, extra, passes_value=value is not None)
+
+        def run(keywords: dict[str, object]) -> tuple[optax.Updates, AccumulationState]:
+            added = cell.add(self, state, batch)
+            due = cell.is_due(self, added, flush)
+            return cell.close_if(self, added, due, request._replace(keywords=keywords))
+
+        _refuse_misspelt(extra, run)
+        return run(extra)
+
+
+def settings_of(tx: object, name: str = "tx") -> Update:
     """The settings of a transformation that `GradientAccumulation` returned."""
     update = getattr(tx, "update", None)
     if not isinstance(update, Update):
@@ -150,7 +225,7 @@ def flush(
             state, jax.tree.leaves(new)
         )
     update = settings_of(tx)
-    check_state(update, state, params)
+    check_made_with(update, state, params)
     state = cell.without_outcome(state)
     if not update.keeps_buffer:  # Then no window is ever open.
         return jax.tree.map(_no_update, params), state
@@ -159,46 +234,11 @@ def flush(
     buffer = trees.map_inexact(lambda x: jnp.where(is_open, x, 0), state.buffer)
     dtypes = working_dtypes(buffer, buffer if params is None else params)
     request = Request(params, dtypes, extra, passes_value=None, knows_gradients=False)
-    return cell.apply_and_clear(update, state._replace(buffer=buffer), is_open, request)
+    return cell.close_if(update, state._replace(buffer=buffer), is_open, request)
 
 
 def _no_update(param: object) -> jax.Array | None:
     return clear_buffer(param) if trees.is_array(param) or trees.is_inexact(param) else None
-
-
-@dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class Update(Settings):
-    """The transform's `update`. As a field of the transform, it carries the settings everywhere."""
-
-    def __repr__(self) -> str:
-        return f"<update of GradientAccumulation(steps={self.steps})>"
-
-    def init(self, params: optax.Params) -> AccumulationState:
-        """The transform's `init`. A pickle of the transform looks for it here."""
-        return first_state(self, params)
-
-    def __call__(
-        self,
-        grads: optax.Updates,
-        state: AccumulationState,
-        params: optax.Params | None = None,
-        *,
-        weight: chex.Numeric | None = None,
-        value: chex.Numeric | None = None,
-        flush: chex.Numeric = False,
-        **extra: object,
-    ) -> tuple[optax.Updates, AccumulationState]:
-        arguments.real_scalar("flush", flush)
-        batch = MicroBatch(grads, value, 1 if weight is None else weight)
-        state = ready_for(batch, self, state, params)
-        dtypes = working_dtypes(state.buffer, grads, grads if params is None else params)
-        request = Request(params, dtypes, extra, passes_value=value is not None)
-
-        def run(keywords: dict[str, object]) -> tuple[optax.Updates, AccumulationState]:
-            return cell.update(self, state, batch, flush, request._replace(keywords=keywords))
-
-        _refuse_misspelt(extra, run)
-        return run(extra)
 
 
 def _refuse_misspelt(
@@ -233,7 +273,7 @@ def ready_for(
     """Checks the arguments. With `steps=1`, adds a buffer that lives until the window closes."""
     totals.refuse_visibly_bad(batch.weight)
     settings.layout.check_stacked(batch._asdict())
-    check_state(settings, state, params)
+    check_made_with(settings, state, params)
     if settings.keeps_buffer and arguments.has_fp8_statistics(state.buffer):
         raise ValueError(arguments.FP8_PROBLEM)
     if not settings.keeps_buffer:
@@ -242,7 +282,7 @@ def ready_for(
     return state
 
 
-def check_state(settings: Settings, state: object, params: optax.Params | None) -> None:
+def check_made_with(settings: Settings, state: object, params: optax.Params | None) -> None:
     """Raises unless `state` was made with settings like these."""
     if not isinstance(state, AccumulationState):
         raise TypeError(
@@ -304,52 +344,10 @@ _UNSUPPORTED = {
 }
 
 
-def refuse_unsupported(optimizer_state: PyTree) -> None:
+def _refuse_unsupported(optimizer_state: PyTree) -> None:
     for kind, message in _UNSUPPORTED.items():
         if trees.nodes_of_type(optimizer_state, kind):
             raise ValueError(message)
-
-
-def first_state(settings: Settings, params: optax.Params) -> AccumulationState:
-    dtype = jnp.result_type(scalar_dtype(params), settings.buffer_dtype or jnp.float32)
-
-    # Each field gets an array of its own, because one array cannot be donated twice.
-    def count() -> jax.Array:
-        return jnp.zeros((), jnp.int32)
-
-    def real(value: float) -> jax.Array:
-        return jnp.full((), value, dtype)
-
-    settings.layout.check_params(params)
-    buffer = new_buffer(params, settings.buffer_dtype) if settings.keeps_buffer else None
-    sums = WindowSums(real(0), real(0), real(0), count())
-    buffer, sums = settings.layout.zeros_for_each((buffer, sums))
-
-    rule = settings.loss_scale
-    scale = rule.init_scale if isinstance(rule, DynamicLossScale) else rule
-    states = _optimizer_states(settings, params)
-    refuse_unsupported(states)
-    inner_state, handler_states = _owned(states, params)
-    state = AccumulationState(
-        micro_step=count(),
-        buffer=buffer,
-        inner_state=inner_state,
-        handler_states=handler_states,
-        window_steps=settings.window_length(0),
-        sums=sums,
-        loss_scale=None if scale is None else jnp.asarray(float(scale), jnp.float32),
-        good_windows=count(),
-        updated=jnp.zeros((), bool),
-        skipped=jnp.zeros((), bool),
-        updates=count(),
-        skipped_windows=count(),
-        consecutive_skips=count(),
-        skipped_microbatches=count(),
-        last_value=real(jnp.nan),
-        last_weight=real(0),
-        last_grad_norm=real(0),
-    )
-    return mesh.replicate_loose(state, settings.mesh or mesh.mesh_of(params))
 
 
 def _optimizer_states(settings: Settings, params: optax.Params) -> replicas.Optimizer:

@@ -1,6 +1,5 @@
 """Which parameters, and which layers, `frozen=` leaves out of training."""
 
-import contextlib
 import dataclasses
 import inspect
 import sys
@@ -8,6 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 import optax
 
 from jaxaccum.base import arguments, paths, trees
@@ -28,6 +28,7 @@ class Freezing:
     frozen: Any
     # The paths of each thing that a model holds more than once. Its parameters have only the first.
     ties: Sequence[Sequence[Keys]] = ()
+    _known: dict[object, list[bool]] = dataclasses.field(default_factory=dict)
 
     def trained(self, params: optax.Params) -> optax.Params:
         """`params` with `None` for each leaf that is frozen or is not floating-point."""
@@ -40,9 +41,8 @@ class Freezing:
         """Booleans say of each parameter what is meant. A function or a filter may be misspelt."""
         if not (_is_function(self.frozen) or _is_filter(self.frozen)) or any(self._flags(params)):
             return
-        with contextlib.suppress(LookupError):  # It may be meant for a layer with only statistics.
-            if _is_function(self.frozen) and any(self._flags(model_state)):
-                return
+        if _is_function(self.frozen) and any(self._flags(model_state)):
+            return  # It is meant for a layer that has only statistics.
         names = [name for name, _ in paths.with_names(params)]
         raise ValueError(
             f"frozen matches no parameter. Some paths are {names[:: len(names) // 5 + 1]}. "
@@ -60,16 +60,27 @@ class Freezing:
                 is_frozen[module] = is_frozen.get(module, True) and flag
 
         def covers(layer: Layer) -> bool:
-            if layer.is_normalisation and layer.path not in is_frozen and _is_function(self.frozen):
-                with contextlib.suppress(LookupError):  # It may know only the parameters' paths.
-                    if self.frozen(f"{layer.path}/mean"):
-                        return True
+            has_only_statistics = layer.is_normalisation and layer.path not in is_frozen
+            if (
+                has_only_statistics
+                and _is_function(self.frozen)
+                and self.frozen(f"{layer.path}/mean")
+            ):
+                return True
             return next((is_frozen[x] for x in _with_parents(layer.path) if x in is_frozen), True)
 
         return {layer.path for layer in layers if covers(layer)}
 
     def _flags(self, params: optax.Params) -> list[bool]:
-        """Whether each leaf is frozen. A tied one is, if any of its paths is."""
+        """Whether each leaf is frozen. Every step needs this, so the user is asked only once."""
+        leaves, structure = jax.tree.flatten(params)
+        key = structure, *((np.shape(x), getattr(x, "dtype", type(x))) for x in leaves)
+        if key not in self._known:
+            self._known[key] = self._new_flags(params)
+        return self._known[key]
+
+    def _new_flags(self, params: optax.Params) -> list[bool]:
+        """A tied leaf is frozen if any of its paths is."""
         given = False if self.frozen is None else self.frozen
         if _is_filter(given) and arguments.is_from(params, "flax.nnx", "State"):
             given = self._filtered(params)
@@ -90,11 +101,9 @@ class Freezing:
         return flags
 
     def _asked(self, name: str) -> object:
-        answer = self.frozen(name)
-        for other in self._other_paths(tuple(name.split("/"))):
-            with contextlib.suppress(LookupError):  # It may know only the parameters' own paths.
-                answer = answer or self.frozen("/".join(map(str, other)))
-        return answer
+        others = ("/".join(map(str, path)) for path in self._other_paths(tuple(name.split("/"))))
+        answers = [self.frozen(path) for path in (name, *others)]
+        return next((answer for answer in answers if answer is not False), False)
 
     def _filtered(self, params: optax.Params) -> PyTree:
         nnx = sys.modules["flax.nnx"]

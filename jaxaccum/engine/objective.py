@@ -22,12 +22,12 @@ from jaxaccum.gradients.contribution import Contribution, Inputs, Objective, Out
 from jaxaccum.gradients.counts import Inspected
 from jaxaccum.gradients.microbatched import Applied, apply_in_parts
 from jaxaccum.parallel import batches
-from jaxaccum.parallel.layouts import SINGLE, Layout
+from jaxaccum.parallel.layouts import SINGLE, Replication
 from jaxaccum.passes.autocast import autocast, run_in_half
 from jaxaccum.passes.products import Policy
 
 
-def contribute(
+def run_pass(
     setup: Setup,
     scoring: Scoring,
     state: EngineState,
@@ -160,7 +160,7 @@ def _score(
     return run_in_half(score, Policy(setup.half_dtype, only_heads=True))
 
 
-def _even_part(score: Score, pool: Layout) -> Score:
+def _even_part(score: Score, pool: Replication) -> Score:
     """A replica's part of a score that all of them have computed alike."""
     if pool.is_single:
         return score

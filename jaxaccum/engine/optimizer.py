@@ -1,22 +1,18 @@
 """The Engine's optimizer: the accumulation whose settings it reads."""
 
-import contextlib
 import dataclasses
-import functools
 from collections.abc import Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import optax
 
 from jaxaccum.base import trees
 from jaxaccum.base.trees import PyTree
-from jaxaccum.core import bfloat16
+from jaxaccum.core import bfloat16, rounding
 from jaxaccum.core.loss_scale import DEFAULT_SCALE
-from jaxaccum.core.settings import Settings
 from jaxaccum.core.state import AccumulationState
-from jaxaccum.core.transform import GradientAccumulation, Update, refuse_unsupported, settings_of
+from jaxaccum.core.transform import GradientAccumulation, Update, settings_of
 from jaxaccum.engine.figures import hyperparameters
 from jaxaccum.engine.hooks import Hook, overridden
 
@@ -27,11 +23,6 @@ def as_accumulation(optimizer: optax.GradientTransformation) -> Update:
     tx = settings_of(optimizer)
     if tx.axis_name is not None:
         raise ValueError("The Engine compiles the step itself, so give mesh=, not axis_name=.")
-    inner_state = None
-    with contextlib.suppress(Exception):  # Some need the real parameters. Then init checks.
-        inner_state = jax.eval_shape(tx.optimizer.init, jnp.zeros((2, 2)))
-    refuse_unsupported(inner_state)
-    refuse_accumulation_in(inner_state)
     # It counts what it skips, and `fit` stops if that is everything. So one bad batch costs no run.
     return dataclasses.replace(tx, nonfinite=tx.nonfinite or "skip_window")
 
@@ -50,10 +41,10 @@ def with_default_scale(tx: Update, hooks: Sequence[Hook[Any]]) -> Update:
 def check_precision(trained: optax.Params, window: AccumulationState) -> None:
     """Raises for what the Engine's own rounding cannot make up for."""
     bfloat16.refuse_float16(trained)
-    if not any(x.dtype == jnp.bfloat16 for x in jax.tree.leaves(trained)):
+    if not needs_rounding(trained, window):
         return
     fragile = hyperparameters(window.inner_state), bfloat16.subtracted_moments(window.inner_state)
-    if any(x.dtype == jnp.bfloat16 for x in jax.tree.leaves(fragile)):
+    if any(map(rounding.is_bfloat16, jax.tree.leaves(fragile))):
         raise ValueError(
             "For bfloat16 parameters, this optimizer keeps in bfloat16 what needs more digits, "
             "such as b2=0.999 or a variance. Wrap it in jaxaccum.in_bfloat16, and go on from "
@@ -61,15 +52,10 @@ def check_precision(trained: optax.Params, window: AccumulationState) -> None:
         )
 
 
-def rounding_at_random(tx: Settings, trained: optax.Params, window: AccumulationState) -> Settings:
-    """With an optimizer under which bfloat16 parameters learn, and whose state stays as it is."""
+def needs_rounding(trained: optax.Params, window: AccumulationState) -> bool:
+    """Whether bfloat16 parameters would stop learning, unless the closing rounds them at random."""
     is_rounded = trees.nodes_of_type(window.inner_state, bfloat16.Bfloat16State)
-    if is_rounded or not any(x.dtype == jnp.bfloat16 for x in jax.tree.leaves(trained)):
-        return tx
-    update = functools.partial(bfloat16.rounded_update, tx.optimizer, window.updates)
-    return dataclasses.replace(
-        tx, optimizer=optax.GradientTransformationExtraArgs(tx.optimizer.init, update)
-    )
+    return not is_rounded and any(map(rounding.is_bfloat16, jax.tree.leaves(trained)))
 
 
 def refuse_accumulation_in(inner_state: PyTree) -> None:

@@ -1,6 +1,8 @@
-"""The Engine's passes and steps, compiled."""
+"""The Engine's steps, compiled.
 
-import dataclasses
+Frozen parameters exist once. States share them with the caller, and no program donates them.
+"""
+
 import functools
 from collections.abc import Callable
 from typing import Any, Concatenate, Generic, NamedTuple, ParamSpec, TypeVar
@@ -9,7 +11,7 @@ import jax
 import optax
 
 from jaxaccum.base import trees
-from jaxaccum.base.trees import Arrays, PyTree
+from jaxaccum.base.trees import PyTree
 from jaxaccum.data.batch import Batch
 from jaxaccum.engine import steps
 from jaxaccum.engine.frozen import untrained_part, with_trained
@@ -39,16 +41,13 @@ def shares_with(hook: Hook[Any]) -> bool:
 def parted(setup: Setup, state: EngineState) -> Parted:
     if setup.freezing.frozen is None:
         return Parted(state, None)
-    return _parted_like(setup.freezing.trained(state.params), setup, state)
+    trained = setup.freezing.trained(state.params)
+    own = _mapped(functools.partial(_masked, trained), setup, state)
+    return Parted(own, untrained_part(state.params, trained))
 
 
 def joined(setup: Setup, own: EngineState, base: optax.Params) -> EngineState:
     return own if base is None else _mapped(lambda tree: with_trained(tree, base), setup, own)
-
-
-def _parted_like(trained: optax.Params, setup: Setup, state: EngineState) -> Parted:
-    own = _mapped(functools.partial(_masked, trained), setup, state)
-    return Parted(own, untrained_part(state.params, trained))
 
 
 def _mapped(fn: Callable[[PyTree], PyTree], setup: Setup, state: EngineState) -> EngineState:
@@ -62,69 +61,30 @@ def _masked(mask: PyTree, tree: PyTree) -> PyTree:
     return trees.map_with_none(lambda kept, x: None if kept is None else x, mask, tree)
 
 
-@jax.tree_util.register_static
-@dataclasses.dataclass(frozen=True, eq=False)
-class _Sorting:
-    """`parted` and `joined` by the positions of a state's leaves, which spares walking the tree."""
-
-    own: list[int]
-    base: list[int]
-    parts: jax.tree_util.PyTreeDef
-    sources: list[int]  # For each leaf of the joined state.
-
-    @classmethod
-    def of(cls, setup: Setup, state: EngineState) -> "_Sorting":
-        positions = trees.with_leaves(state, range(len(jax.tree.leaves(state))))
-        own, base = parts = _parted_like(setup.freezing.trained(state.params), setup, positions)
-        sources = jax.tree.leaves(joined(setup, own, base))
-        return cls(jax.tree.leaves(own), jax.tree.leaves(base), jax.tree.structure(parts), sources)
-
-
 class Donating(Generic[P, Result]):
     """`jax.jit` for a step, which donates all of the state but the shared arrays."""
 
     def __init__(self, step: Step[P, Result], setup: Setup, **options: Any) -> None:
-        def on_parts(
-            own: Any, base: Arrays, sorting: _Sorting | None, *args: Any, **kw: Any
-        ) -> Any:
-            if sorting is None:
-                return step(setup, own, *args, **kw)
-            own, frozen = jax.tree.unflatten(sorting.parts, [*own, *base])
-            whole = own._replace(params=with_trained(own.params, frozen))
-            state, result = step(setup, whole, *args, **kw)
+        def on_parts(own: EngineState, base: optax.Params, *args: Any, **kwargs: Any) -> Any:
+            if base is None:
+                return step(setup, own, *args, **kwargs)
+            whole = own._replace(params=with_trained(own.params, base))
+            state, result = step(setup, whole, *args, **kwargs)
             # Returning the shared arrays would copy them.
-            return jax.tree.leaves(state._replace(params=_masked(own.params, state.params))), result
+            return state._replace(params=_masked(own.params, state.params)), result
 
         on_parts.__name__ = step.__name__
         self.setup, self.jitted = setup, jax.jit(on_parts, donate_argnums=0, **options)
-        self.sortings: dict[object, _Sorting] = {}
 
     def __call__(
         self, state: EngineState, *args: P.args, **kwargs: P.kwargs
     ) -> tuple[EngineState, Result]:
-        if self.setup.freezing.frozen is None:
-            return self.jitted(state, [], None, *args, **kwargs)
-        leaves, structure = jax.tree.flatten(state)
-        own, base, sorting = self._sorted(state, leaves, structure)
-        own, result = self.jitted(own, base, sorting, *args, **kwargs)
-        for position, leaf in zip(sorting.own, own, strict=True):
-            leaves[position] = leaf
-        return jax.tree.unflatten(structure, [leaves[i] for i in sorting.sources]), result
+        own, base = parted(self.setup, state)
+        own, result = self.jitted(own, base, *args, **kwargs)
+        return joined(self.setup, own, base), result
 
     def lower(self, state: EngineState, *args: P.args, **kwargs: P.kwargs) -> jax.stages.Lowered:
-        if self.setup.freezing.frozen is None:
-            return self.jitted.lower(state, [], None, *args, **kwargs)
-        return self.jitted.lower(*self._sorted(state, *jax.tree.flatten(state)), *args, **kwargs)
-
-    def _sorted(
-        self, state: EngineState, leaves: Arrays, structure: jax.tree_util.PyTreeDef
-    ) -> tuple[Arrays, Arrays, _Sorting]:
-        # The key is all that `frozen` can see of a state.
-        types = [(getattr(x, "shape", ()), getattr(x, "dtype", type(x))) for x in leaves]
-        key = structure, *types
-        if (sorting := self.sortings.get(key)) is None:
-            sorting = self.sortings[key] = _Sorting.of(self.setup, state)
-        return [leaves[i] for i in sorting.own], [leaves[i] for i in sorting.base], sorting
+        return self.jitted.lower(*parted(self.setup, state), *args, **kwargs)
 
 
 class Programs:

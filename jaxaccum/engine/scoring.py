@@ -86,6 +86,16 @@ class ByCriterion:
         result = _call(self.criterion, params, outputs, labels)
         return checked_loss(result, "The criterion's result", " Take the mean over the batch.")
 
+    def can_score(self, outputs: PyTree, batch: Batch) -> bool:
+        """Whether the batch has the labels that the criterion takes beside such outputs."""
+        given = *as_tuple(outputs), *as_tuple(self.pair(batch).labels)
+        keywords = {"params": None} if asks_for_params(self.criterion) else {}
+        try:
+            inspect.signature(self.criterion).bind(*given, **keywords)
+        except (TypeError, ValueError):  # A built-in function has no signature.
+            return False
+        return True
+
     def score(self, params: optax.Params, outputs: PyTree, batch: Batch) -> Score:
         labels = self.pair(batch).labels
         loss = self.loss(params, outputs, labels)

@@ -1,4 +1,4 @@
-"""The state of a training run."""
+"""What an Engine was given, the state that it trains, and the variables that it evaluates."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -98,13 +98,6 @@ class Setup:
     coupled: bool
     train_metrics: bool
     finish_metrics: Finish | None
-
-
-def with_chosen_params(state: EngineState) -> EngineState:
-    """A hook's state in the place of the parameters means what `get_model(params=...)` does."""
-    if any(state.params is hook_state for hook_state in state.hook_states):
-        return state._replace(opt_state=state.opt_state._replace(inner_state=None))
-    return state
 
 
 def for_inference(state: EngineState) -> EngineState:

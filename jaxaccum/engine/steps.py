@@ -1,9 +1,9 @@
-"""A micro-step of the Engine: accumulate, close the window if it is due, and `after_microstep`.
+"""The Engine's pure steps: passes over a batch, and closing a window.
 
-`train_step` runs the three as one program. `fit` launches each on its own, and only when needed.
+A micro-step is `accumulate`, `close` and `after_microstep`. `train_step` runs the three as one
+program. `fit` launches each on its own, and only when it is needed.
 """
 
-import contextlib
 import dataclasses
 from typing import NamedTuple
 
@@ -19,15 +19,14 @@ from jaxaccum.core import cell, closing, replicas, transform
 from jaxaccum.core.buffer import new_buffer
 from jaxaccum.core.cell import MicroBatch
 from jaxaccum.core.closing import Request
-from jaxaccum.core.settings import Settings
 from jaxaccum.core.state import AccumulationState, report
 from jaxaccum.data.batch import Batch
 from jaxaccum.engine import hooks
 from jaxaccum.engine.figures import Logs, Tally, Unit, hyperparameters
 from jaxaccum.engine.frozen import with_trained
 from jaxaccum.engine.hooks import HookStates
-from jaxaccum.engine.objective import contribute
-from jaxaccum.engine.optimizer import check_precision, rounding_at_random
+from jaxaccum.engine.objective import run_pass
+from jaxaccum.engine.optimizer import check_precision, needs_rounding
 from jaxaccum.engine.scoring import ByCotangent, ByCriterion, Scoring, Unscored
 from jaxaccum.engine.state import EngineState, Pending, Setup
 from jaxaccum.gradients.contribution import Contribution, Target
@@ -53,7 +52,7 @@ def accumulate(
     if tx.nonfinite == "skip_microbatch" or hooks.overridden(setup.hooks, "after_backward"):
         return _accumulate_whole(setup, state, batch, keep_outputs)
 
-    def step(window: AccumulationState, state: EngineState, rows: Batch) -> replicas.Stepped:
+    def step(window: AccumulationState, state: EngineState, rows: Batch) -> replicas.OnEach:
         if not tx.keeps_buffer:
             window = window._replace(buffer=new_buffer(setup.freezing.trained(state.params)))
 
@@ -62,24 +61,26 @@ def accumulate(
 
         target = Target(window.buffer, factor, cell.rounding_seed(tx, window))
         state = state._replace(opt_state=window)
-        result = contribute(
+        result = run_pass(
             setup, scoring, state, rows, target, training=True, keep_outputs=keep_outputs
         )
         own = _learned(setup, result)
         window = window._replace(buffer=result.sums)
         window = cell.count(tx, window, _microbatch(None, own.loss, own.weight))
-        return replicas.Stepped(window, result.state, (layout.stacked(own), result.aux))
+        return replicas.OnEach(window, result.state, (layout.stacked(own), result.aux))
 
     layout.check_batch(batch)
     shared = state._replace(opt_state=None)  # type: ignore[arg-type]
     window, moved, (own, outputs) = replicas.adding(layout, step, state.opt_state, shared, batch)
-    return _moved_on(state, moved)._replace(opt_state=window), joined(own._replace(outputs=outputs))
+    return _moved_on(state, moved)._replace(opt_state=window), _of_all_replicas(
+        own._replace(outputs=outputs)
+    )
 
 
 def backward(setup: Setup, state: EngineState, batch: Batch) -> tuple[EngineState, jax.Array]:
     """Leaves a batch's whole gradient in `state.pending`. Also returns its loss."""
     state, own = _whole_gradient(setup, _for_training(setup), state, batch, keep_outputs=False)
-    return state, joined(own).loss
+    return state, _of_all_replicas(own).loss
 
 
 def backward_by_grad(
@@ -90,10 +91,10 @@ def backward_by_grad(
     both = {"batch": batch, "cotangent": jax.tree.map(lambda x: x * whole_weight, cotangent)}
     after, own = _whole_gradient(setup, ByCotangent(setup.scoring), state, both, keep_outputs=False)
     weight = own.weight
-    # A criterion that returns a Mean has the true weight, and JAX drops the rest of its pass.
-    # This method does not need the criterion, so one that cannot take the batch is no error.
-    with contextlib.suppress(Exception):
-        if (counted := evaluate(setup, state, batch)).unit.is_criterions:
+    # A criterion that has a count has the true weight, and JAX drops the rest of its pass.
+    if setup.scoring.can_score(cotangent, batch):
+        counted = evaluate(setup, state, batch)
+        if counted.unit.is_criterions:
             weight = share_of(weight, whole_weight) * counted.weight
     assert after.pending is not None
     return after._replace(pending=Pending(after.pending.grads, None, weight)), None
@@ -106,14 +107,14 @@ def add_pending(setup: Setup, state: EngineState, pending: Pending) -> EngineSta
     batch = _microbatch(*pending)._replace(may_be_total=pending.loss is not None)
     trained = setup.freezing.trained(state.params)
     window = transform.ready_for(batch, setup.tx, state.opt_state, trained)
-    return state._replace(opt_state=cell.add_and_count(setup.tx, window, batch), pending=None)
+    return state._replace(opt_state=cell.add(setup.tx, window, batch), pending=None)
 
 
 def forward(setup: Setup, state: EngineState, inputs: Batch, training: bool) -> PyTree:
     """The model's outputs."""
 
     def on_one_replica(state: EngineState, rows: Batch) -> Mapped:
-        result = contribute(
+        result = run_pass(
             setup, Unscored(), state, rows, None, training=training, keep_outputs=True
         )
         return Mapped(None, result.aux)
@@ -131,7 +132,7 @@ def evaluate(
         key=jax.random.fold_in(jnp.zeros_like(state.key), index),
         model_state=setup.model.with_streams_for(state.model_state, index),
     )
-    result = contribute(
+    result = run_pass(
         setup, setup.scoring, state, batch, None, training=False, keep_outputs=keep_outputs
     )
     tally, weight = Tally(result.terms, result.metrics), jnp.float32(result.counts.weight)
@@ -146,7 +147,7 @@ def weigh(setup: Setup, state: EngineState, batch: Batch) -> tuple[jax.Array, Un
     return learned.weight, learned.unit
 
 
-def joined(own: Learned) -> Learned:
+def _of_all_replicas(own: Learned) -> Learned:
     """What the replicas have learned together, with the loss as it is logged."""
     if not own.weight.ndim:
         return own._replace(loss=jnp.where(own.weight == 0, 0, own.loss))
@@ -163,14 +164,15 @@ def _microbatch(grads: optax.Updates, loss: jax.Array | None, weight: Weight) ->
 def _check_state(setup: Setup, state: EngineState) -> None:
     """Raises unless the state was made with settings and a `frozen` like these."""
     tx, window, trained = setup.tx, state.opt_state, setup.freezing.trained(state.params)
-    transform.check_state(tx, window, state.params)
+    transform.check_made_with(tx, window, state.params)
     check_precision(trained, window)
     if tx.keeps_buffer:
         changed = paths.names_in(trained) ^ paths.names_in(window.buffer)
     else:  # An optimizer can do without a gradient, but not without a moment.
-        needed = set()
-        with contextlib.suppress(TypeError):  # An init that reads values cannot be traced.
+        try:
             needed = paths.names_in(jax.eval_shape(tx.optimizer.init, trained))
+        except jax.errors.JAXTypeError:  # Its init reads the parameters' values.
+            needed = set()
         missing = needed - paths.names_in(window.inner_state)
         changed = paths.ends_among(paths.names_in(trained), missing)
     if changed:
@@ -194,7 +196,7 @@ def _accumulate_whole(
     def unless_dropped(total: jax.Array) -> jax.Array:
         return jnp.where(dropped, 0, total.T).T  # The replicas' axis is the first.
 
-    return after, joined(own._replace(tally=jax.tree.map(unless_dropped, own.tally)))
+    return after, _of_all_replicas(own._replace(tally=jax.tree.map(unless_dropped, own.tally)))
 
 
 def _whole_gradient(
@@ -206,7 +208,7 @@ def _whole_gradient(
     def on_one_replica(state: EngineState, rows: PyTree) -> Mapped:
         trained = setup.freezing.trained(state.params)
         target = Target(new_buffer(trained), factor=lambda _: 1.0)
-        result = contribute(
+        result = run_pass(
             setup, scoring, state, rows, target, training=True, keep_outputs=keep_outputs
         )
         own = _learned(setup, result)
@@ -258,14 +260,14 @@ def _moved_on(state: EngineState, new_model_state: PyTree) -> EngineState:
     return state._replace(model_state=kept, key=jax.random.split(state.key)[1])
 
 
-class Closed(NamedTuple):
+class WindowLogs(NamedTuple):
     logs: Logs
     hyperparameters: Logs
 
 
 class Stepped(NamedTuple):
     learned: Learned
-    closed: Closed
+    closed: WindowLogs
     figures: Logs  # Those of the tally.
 
 
@@ -288,25 +290,32 @@ def train(
 
 def step(
     setup: Setup, state: EngineState, pending: Pending, flush: chex.Numeric
-) -> tuple[EngineState, Closed]:
+) -> tuple[EngineState, WindowLogs]:
     """As `train`, from the gradient that `backward` left."""
     has_loss, loss = pending.loss is not None, jnp.float32(jnp.nan)
     if pending.loss is not None:
-        loss = joined(Learned(pending.loss, pending.weight)).loss
+        loss = _of_all_replicas(Learned(pending.loss, pending.weight)).loss
     state, closed = close(setup, add_pending(setup, state, pending), loss, flush, has_loss)
     return after_microstep(setup, state, loss)[0], closed
 
 
 def close(
     setup: Setup, state: EngineState, loss: jax.Array, flush: chex.Numeric, has_loss: bool = True
-) -> tuple[EngineState, Closed]:
+) -> tuple[EngineState, WindowLogs]:
     """Closes the window if the state says that it is full, or if `flush` asks for it."""
     has_hook = bool(hooks.overridden(setup.hooks, "after_update"))
 
+    def updated(trained: optax.Params, window: AccumulationState) -> tuple[PyTree, PyTree]:
+        dtypes = closing.working_dtypes(window.buffer, trained)
+        request = Request(trained, dtypes, {}, has_loss, rounds=needs_rounding(trained, window))
+        # This is true. Were that known, the zeros would not wait until the buffer has been read,
+        # and would need a second one.
+        is_open = window.micro_step > 0 if setup.tx.keeps_buffer else True
+        updates, window = cell.close_if(setup.tx, window, is_open, request)
+        return optax.apply_updates(trained, updates), window
+
     def apply(before: _Changing) -> _Changing:
-        dtypes = closing.working_dtypes(before.window.buffer, before.trained)
-        request = Request(before.trained, dtypes, {}, passes_value=has_loss)
-        trained, window = _apply_and_clear(setup.tx, before.window, request)
+        trained, window = updated(before.trained, before.window)
 
         def after_update(hook_states: HookStates) -> HookStates:
             params, logs = with_trained(trained, state.params), _logs(window, loss)
@@ -322,40 +331,13 @@ def close(
     )
     params = with_trained(trained, state.params)
     state = state._replace(params=params, opt_state=window, hook_states=hook_states)
-    return state, Closed(_logs(window, loss), hyperparameters(window.inner_state))
+    return state, WindowLogs(_logs(window, loss), hyperparameters(window.inner_state))
 
 
 def after_microstep(setup: Setup, state: EngineState, loss: jax.Array) -> tuple[EngineState, None]:
     logs = _logs(state.opt_state, loss)
     moved = hooks.advance(setup.hooks, "after_microstep", state.hook_states, state.params, logs)
     return state._replace(hook_states=moved), None
-
-
-@replicas.all_together
-def _apply_and_clear(
-    tx: Settings, window: AccumulationState, request: Request
-) -> tuple[optax.Params, AccumulationState]:
-    """As the cell's, but the Engine owns the parameters, and so can change them in place."""
-    buffer, verdict = closing.judge(tx, window, request.dtypes)
-
-    def apply(
-        carry: tuple[optax.Params, AccumulationState],
-    ) -> tuple[optax.Params, AccumulationState]:
-        params, window = carry
-        rounding = rounding_at_random(tx, params, window)
-        updates, window = closing.optimize(
-            rounding, window, verdict, request._replace(params=params)
-        )
-        layout = tx.closing_layout
-        return layout.whole(optax.apply_updates(layout.in_parts(params), updates)), window
-
-    start = request.params, window._replace(buffer=buffer)
-    params, window = control.run_if(verdict.applies, apply, start)
-    # Plain zeros would not have to wait until the buffer has been read, and would need a second.
-    due = window.micro_step > 0
-    buffer = closing.cleared_if(due, window.buffer, control.hidden_zero())
-    window = closing.record(tx, window._replace(buffer=buffer), verdict)
-    return params, cell.restart_if(due, tx, window)
 
 
 def _logs(window: AccumulationState, loss: jax.Array) -> Logs:

@@ -1,4 +1,4 @@
-"""The `Engine`: its micro-steps, and `fit` on top of them."""
+"""The `Engine`: making a state, taking a micro-step, evaluating, and `fit`."""
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -43,9 +43,7 @@ from jaxaccum.engine.state import (
     for_inference,
     idle,
     inference_variables,
-    with_chosen_params,
 )
-from jaxaccum.engine.steps import Learned
 from jaxaccum.fit.history import History, Limits, Record
 from jaxaccum.fit.loop import Evaluation, Run
 from jaxaccum.fit.resuming import read_best
@@ -55,8 +53,57 @@ from jaxaccum.gradients.terms import value_of
 from jaxaccum.passes.autocast import half_dtype
 
 
-class StepwiseEngine:
-    """All of the `Engine` that takes one batch at a time. `fit/engine.py` adds whole runs."""
+class Engine:
+    """Trains a model without a hand-written step. The Engine itself never changes.
+
+    A batch is `(inputs, labels)`. Tuples are spread: `outputs = model(*inputs)`, and then
+    `criterion(*outputs, *labels)`. A model that names `key`, `train`, `training` or
+    `deterministic` among its arguments gets a fresh key and the mode.
+
+    In every method, `state` is an `EngineState` and `batch` is one micro-batch as the loader gives
+    it. With `flush`, that micro-batch closes its window early. A state that an earlier step has
+    used up raises a `ValueError`.
+
+    Args:
+        model: A function `model(params, *inputs)`, or an NNX, Linen or Equinox module. An Equinox
+            model takes one example, and is mapped over the rows with `axis_name="batch"`.
+        optimizer: A `GradientAccumulation`, or another optax transformation for `steps=1`.
+        criterion: Returns the mean loss of a batch: a number, a `Mean`, or a dict of `Mean`s to be
+            added. If it has a keyword-only argument `params`, it gets the parameters there.
+        batch_fn: Turns a batch of any other form into `(inputs, labels)`. It is traced.
+        keyword_inputs: Passes a dict of inputs as keywords, as in `model(input_ids=...)`. A batch
+            may then be one dict, whose entry `"labels"` goes to the criterion.
+        weight_fn: Counts the tokens that the loss is the mean of, from the batch as the loader
+            gives it. The default is the count that the loss divides by, or else the number of
+            rows.
+        metrics_fn: Takes what `criterion` takes, and returns a dict of metrics. A scalar is a
+            mean like the loss, a `Mean` has its own count, and any other array is summed.
+        finish_metrics: Takes the dict of the loss and the summed metrics on the host, and returns a
+            dict of further ones, such as the perplexity.
+        train_metrics: Whether training computes the metrics too, and not only evaluation.
+        autocast: `jnp.bfloat16` or `jnp.float16`, to run the model under `autocast`. With
+            float16, a transform without a loss scale gets a dynamic one that starts at 4,096.
+        microbatch_size: Splits each batch further, as `value_and_grad` does.
+        coupled: For a loss that compares rows. Only the model is split, as by `microbatched`, and
+            the criterion and the metrics see the outputs for the whole batch, from all devices.
+        frozen: The parameters not to train: a function of a path such as `"encoder/0/kernel"`, an
+            NNX filter, or booleans shaped like (a prefix of) the parameters. They get no buffer and
+            no optimizer state, and are never copied or donated. A frozen layer that is given in
+            inference mode stays in it. A function or a filter must match something.
+        hooks: `Hook`s, which run in this order.
+        switch_modes: Whether to put the model in training or inference mode for each pass. With
+            `False`, its flags stay as they were given, and so do the defaults of its arguments.
+        padding: Pads every batch to one of a few shapes, so that few are compiled.
+
+    Example:
+        >>> tx = jaxaccum.GradientAccumulation(optax.sgd(0.5), steps=2)
+        >>> engine = jaxaccum.Engine(lambda w, x: w * x, tx, lambda y, t: jnp.mean((y - t) ** 2))
+        >>> state = engine.init(0.0)
+        >>> for target in 2.0, 4.0:
+        ...     state, logs = engine.train_step(state, (jnp.ones(1), jnp.array([target])))
+        >>> float(state.params), float(logs["loss"]), bool(logs["updated"])
+        (3.0, 16.0, True)
+    """
 
     def __init__(
         self,
@@ -203,14 +250,18 @@ class StepwiseEngine:
 
         Every call draws the same noise. `evaluate` gives each batch its own.
         """
-        loss, weight, tally, *_ = self._evaluate(state, self._load(state, batch, training=False))
+        loss, weight, tally, *_ = self._programs.evaluate(
+            state, self._load(state, batch, training=False), 0
+        )
         figures = {"loss": loss, **tally.figures(jnp, 0), "weight": weight}
         return finished(figures, self._setup.finish_metrics)
 
     def evaluate(self, state: EngineState, loader: Iterable[object]) -> Figures:
         """The loss and the metrics over a whole `loader`, and its total weight."""
         batches = (self._load(state, x, training=False) for x in nonempty(loader, "eval_loader"))
-        results = [self._evaluate(state, batch, index) for index, batch in enumerate(batches)]
+        results = [
+            self._programs.evaluate(state, batch, index) for index, batch in enumerate(batches)
+        ]
         tally = host_sum([result.tally for result in results])
         weight = np.sum(jax.device_get([result.weight for result in results]), dtype=float)
         figures = {"loss": tally.loss(np, np.nan), **tally.figures(np, np.nan), "weight": weight}
@@ -220,7 +271,7 @@ class StepwiseEngine:
         """The model's outputs for `inputs`. If `training`, with the next `backward`'s dropout."""
         check_state(state)
         loaded = self._loading.as_it_is(as_arrays(inputs), state)
-        return self._programs.forward(with_chosen_params(state), loaded, training=training)
+        return self._programs.forward(state, loaded, training=training)
 
     def calc_loss(
         self, outputs: PyTree, labels: object, *, params: optax.Params | None = None
@@ -283,82 +334,10 @@ class StepwiseEngine:
         if not return_loss:
             return state, (self.forward(state, *as_tuple(inputs), training=False), None, None)
         if forward_only:
-            result = self._evaluate(state, batch, keep_outputs=True)
+            result = self._programs.evaluate(state, batch, 0, keep_outputs=True)
             return state, (result.outputs, labels, result.loss)
         state, step = self._programs.train(state, batch, False, keep_outputs=True)
         return state, (step.learned.outputs, labels, step.learned.loss)
-
-    def _ready(self, state: EngineState) -> EngineState:
-        return completed(self._setup, idle(state))
-
-    def _to_use(self, state: EngineState, params: optax.Params | None) -> Variables:
-        check_state(state)
-        if params is not None:
-            return Variables(params, state.model_state)
-        return inference_variables(self._setup.hooks, with_chosen_params(state))
-
-    def _evaluate(
-        self, state: EngineState, batch: Batch, index: int = 0, keep_outputs: bool = False
-    ) -> Learned:
-        chosen = with_chosen_params(state)
-        return self._programs.evaluate(chosen, batch, index, keep_outputs=keep_outputs)
-
-    def _load(self, state: EngineState, batch: object, *, training: bool = True) -> Batch:
-        check_state(state)
-        return self._loading.placed(as_arrays(batch), state, training=training)
-
-
-class Engine(StepwiseEngine):
-    """Trains a model without a hand-written step. The Engine itself never changes.
-
-    A batch is `(inputs, labels)`. Tuples are spread: `outputs = model(*inputs)`, and then
-    `criterion(*outputs, *labels)`. A model that names `key`, `train`, `training` or
-    `deterministic` among its arguments gets a fresh key and the mode.
-
-    In every method, `state` is an `EngineState` and `batch` is one micro-batch as the loader gives
-    it. With `flush`, that micro-batch closes its window early. A state that an earlier step has
-    used up raises a `ValueError`.
-
-    Args:
-        model: A function `model(params, *inputs)`, or an NNX, Linen or Equinox module. An Equinox
-            model takes one example, and is mapped over the rows with `axis_name="batch"`.
-        optimizer: A `GradientAccumulation`, or another optax transformation for `steps=1`.
-        criterion: Returns the mean loss of a batch: a number, a `Mean`, or a dict of `Mean`s to be
-            added. If it has a keyword-only argument `params`, it gets the parameters there.
-        batch_fn: Turns a batch of any other form into `(inputs, labels)`. It is traced.
-        keyword_inputs: Passes a dict of inputs as keywords, as in `model(input_ids=...)`. A batch
-            may then be one dict, whose entry `"labels"` goes to the criterion.
-        weight_fn: Counts the tokens that the loss is the mean of, from the batch as the loader
-            gives it. The default is the count that the loss divides by, or else the number of
-            rows.
-        metrics_fn: Takes what `criterion` takes, and returns a dict of metrics. A scalar is a
-            mean like the loss, a `Mean` has its own count, and any other array is summed.
-        finish_metrics: Takes the dict of the loss and the summed metrics on the host, and returns a
-            dict of further ones, such as the perplexity.
-        train_metrics: Whether training computes the metrics too, and not only evaluation.
-        autocast: `jnp.bfloat16` or `jnp.float16`, to run the model under `autocast`. With
-            float16, a transform without a loss scale gets a dynamic one that starts at 4,096.
-        microbatch_size: Splits each batch further, as `value_and_grad` does.
-        coupled: For a loss that compares rows. Only the model is split, as by `microbatched`, and
-            the criterion and the metrics see the outputs for the whole batch, from all devices.
-        frozen: The parameters not to train: a function of a path such as `"encoder/0/kernel"`, an
-            NNX filter, or booleans shaped like (a prefix of) the parameters. They get no buffer and
-            no optimizer state, and are never copied or donated. A frozen layer that is given in
-            inference mode stays in it. A function or a filter must match something.
-        hooks: `Hook`s, which run in this order.
-        switch_modes: Whether to put the model in training or inference mode for each pass. With
-            `False`, its flags stay as they were given, and so do the defaults of its arguments.
-        padding: Pads every batch to one of a few shapes, so that few are compiled.
-
-    Example:
-        >>> tx = jaxaccum.GradientAccumulation(optax.sgd(0.5), steps=2)
-        >>> engine = jaxaccum.Engine(lambda w, x: w * x, tx, lambda y, t: jnp.mean((y - t) ** 2))
-        >>> state = engine.init(0.0)
-        >>> for target in 2.0, 4.0:
-        ...     state, logs = engine.train_step(state, (jnp.ones(1), jnp.array([target])))
-        >>> float(state.params), float(logs["loss"]), bool(logs["updated"])
-        (3.0, 16.0, True)
-    """
 
     def get_best_model(self, state: EngineState, checkpoint_dir: str | os.PathLike[str]) -> Any:
         """As `get_model`, for the checkpoint that `fit` kept in `checkpoint_dir` under `keep_best`.
@@ -452,3 +431,16 @@ class Engine(StepwiseEngine):
             Saver(self._setup, checkpoint_dir, checkpoint_every, keep_checkpoints, save_frozen),
         )
         return run.train(state, callback, shows_bar=progress)
+
+    def _ready(self, state: EngineState) -> EngineState:
+        return completed(self._setup, idle(state))
+
+    def _to_use(self, state: EngineState, params: optax.Params | None) -> Variables:
+        check_state(state)
+        if params is not None:
+            return Variables(params, state.model_state)
+        return inference_variables(self._setup.hooks, state)
+
+    def _load(self, state: EngineState, batch: object, *, training: bool = True) -> Batch:
+        check_state(state)
+        return self._loading.placed(as_arrays(batch), state, training=training)

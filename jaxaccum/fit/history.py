@@ -17,7 +17,7 @@ import numpy as np
 
 from jaxaccum.base import arguments
 from jaxaccum.engine.figures import Figures, Finish, Logs, Tally, as_numbers, finished, host_sum
-from jaxaccum.engine.steps import Closed, Learned
+from jaxaccum.engine.steps import Learned, WindowLogs
 
 # What the history holds of one window, or of one evaluation: numbers, and arrays as nested lists.
 Record = dict[str, Any]
@@ -171,7 +171,7 @@ class LogReader:
         if learned.tally.terms or learned.tally.metrics:
             self.progress.open_window.append(learned.tally)
 
-    def add(self, epoch: int, closed: Closed) -> None:
+    def add(self, epoch: int, closed: WindowLogs) -> None:
         """Takes the logs of a window that has just been launched, and reads what is due."""
         tallies, self.progress.open_window = self.progress.open_window, []
         self.unread.append(_Unread(epoch, *closed, tallies))

@@ -20,10 +20,9 @@ from jaxaccum.base.randomness import Keys
 from jaxaccum.base.totals import Mean, Weight, weighted
 from jaxaccum.base.trees import PyTree, Tree
 from jaxaccum.core import rounding
-from jaxaccum.core.buffer import seed_for
 from jaxaccum.gradients.reductions import Kinds
 from jaxaccum.gradients.terms import Counts, Denominators, Loss, counts_of, may_be_padding, value_of
-from jaxaccum.parallel.layouts import Layout
+from jaxaccum.parallel.layouts import Replication
 from jaxaccum.passes.in_place import add_results
 from jaxaccum.passes.places import Sum
 
@@ -167,7 +166,9 @@ def _add_gradient(
     factor = jnp.where(done.share == 0, 0, target.factor(done.weight))
     is_blank = may_be_padding(done.outputs.loss)
     backward = jax.make_jaxpr(lambda: pullback(cotangent)[0])()
-    targets = [Sum(x, factor, seed_for(x, target.seed, i), is_blank) for i, x in enumerate(sums)]
+    targets = [
+        Sum(x, factor, rounding.seed_for(x, target.seed, i), is_blank) for i, x in enumerate(sums)
+    ]
     return with_sums(add_results(targets, Program.of(backward), Scope(backward, []))), done
 
 
@@ -185,14 +186,14 @@ def with_statistics_if(usable: jax.Array, new: Tree, old: PyTree) -> Tree:
     return trees.map_inexact(lambda new, old: jnp.where(usable, new, old), new, old)
 
 
-def split_streams(keys: Keys, layout: Layout) -> PyTree:
+def split_streams(keys: Keys, layout: Replication) -> PyTree:
     """A state in which every replica but the first has its own keys. `merged` keeps the first's."""
     index = layout.index()
     pairs = zip(keys.arrays, keys.folded(index))
     return keys.rebuild([jnp.where(index == 0, key, own) for key, own in pairs])
 
 
-def merged(state: Tree, weight: jax.Array, layout: Layout) -> Tree:
+def merged(state: Tree, weight: jax.Array, layout: Replication) -> Tree:
     """One state for all replicas: statistics by `weight`, the rest as the first replica has it."""
     leaves, rebuild = trees.pick(state)
     if not leaves:

@@ -7,8 +7,7 @@ from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
-from jax.experimental.layout import Layout as MemoryLayout
-from jax.experimental.layout import with_layout_constraint
+from jax.experimental.layout import Layout, with_layout_constraint
 
 from jaxaccum.base import compat, control, randomness, trees
 from jaxaccum.base.randomness import Keys
@@ -26,7 +25,7 @@ from jaxaccum.gradients.contribution import (
 )
 from jaxaccum.gradients.terms import Counts, Denominators
 from jaxaccum.parallel import batches
-from jaxaccum.parallel.layouts import SINGLE, Layout
+from jaxaccum.parallel.layouts import SINGLE, Replication
 from jaxaccum.parallel.mesh import is_on_one_device
 
 
@@ -50,7 +49,7 @@ def contribute(
     objective: Objective,
     inputs: Inputs,
     target: Target | None,
-    layout: Layout,
+    layout: Replication,
     *,
     pooled: bool = False,
 ) -> Contribution:
@@ -88,14 +87,18 @@ def _on_first(objective: Objective, inputs: Inputs) -> Outputs:
     return objective.evaluate(inputs._replace(batch=batch))
 
 
-def _denominators(layout: Layout, pool: Layout, own: Counts) -> Denominators:
+def _denominators(layout: Replication, pool: Replication, own: Counts) -> Denominators:
     batch = pool.total(own)
     needs_others = own.has_several_terms and pool.is_single
     return Denominators(batch, layout.total(own) if needs_others else batch)
 
 
 def _of_microbatches(
-    objective: Objective, inputs: Inputs, target: Target | None, layout: Layout, pool: Layout
+    objective: Objective,
+    inputs: Inputs,
+    target: Target | None,
+    layout: Replication,
+    pool: Replication,
 ) -> Contribution:
     assert objective.microbatch_size is not None
     size = min(objective.microbatch_size, batches.count_rows(inputs.batch))
@@ -259,9 +262,7 @@ def without_copies(params: Tree, index: jax.Array) -> Tree:
 
     def on_gpu(arrays: Arrays) -> Arrays:
         return [
-            with_layout_constraint(x, MemoryLayout((0, 1)))
-            if x.ndim == 2 and is_on_one_device(x)
-            else x
+            with_layout_constraint(x, Layout((0, 1))) if x.ndim == 2 and is_on_one_device(x) else x
             for x in arrays
         ]
 

@@ -10,7 +10,7 @@ from jaxaccum.base import arguments, trees
 from jaxaccum.base.totals import Mean, Weight, is_mean, summable, weighted
 from jaxaccum.base.trees import PyTree, Tree
 from jaxaccum.parallel.batches import with_row_sharding
-from jaxaccum.parallel.layouts import Layout
+from jaxaccum.parallel.layouts import Replication
 
 Kinds = str | object  # One of the four names, or a tree of them.
 _SUMMED = jax.tree.map(lambda _: "sum", Mean(0, 0))
@@ -66,7 +66,7 @@ class Reduction:
         joined = total + x if self.kind == "sum" else jnp.maximum(total, x)
         return jnp.where((share == 0) & jnp.isnan(x), total, joined)  # 0/0 from pure padding.
 
-    def finish(self, total: jax.Array, stacks: list[jax.Array], pool: Layout) -> jax.Array:
+    def finish(self, total: jax.Array, stacks: list[jax.Array], pool: Replication) -> jax.Array:
         """The output for the batch. `stacks` hold the micro-batches' pieces, to concatenate."""
         if self.kind == "concat":
             return jnp.concatenate([jax.lax.collapse(stack, 0, 2) for stack in stacks])
@@ -116,7 +116,7 @@ class Joins:
             aux,
         )
 
-    def finish(self, totals: PyTree, stacks: list[PyTree], pool: Layout) -> PyTree:
+    def finish(self, totals: PyTree, stacks: list[PyTree], pool: Replication) -> PyTree:
         return jax.tree.map(
             lambda join, total, *own_stacks: join.finish(total, own_stacks, pool),
             self.reductions,

@@ -10,11 +10,11 @@ from jax.sharding import PartitionSpec
 
 from jaxaccum.base import control, trees
 from jaxaccum.base.trees import Arrays, Tree
-from jaxaccum.parallel.layouts import Layout, Mapped, Stacked
+from jaxaccum.parallel.layouts import Mapped, Replication, Stacked
 
 
 @dataclasses.dataclass(frozen=True)
-class InParts(Layout):
+class InParts(Replication):
     replicas: Stacked
 
     @property

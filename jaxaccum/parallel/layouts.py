@@ -1,10 +1,10 @@
 """The three ways in which data-parallel replicas can be laid out.
 
-| Layout      | The user passes | What differs between replicas                       |
-|-------------|-----------------|-----------------------------------------------------|
-| `Layout`    | nothing         | Nothing: there is one replica.                      |
-| `NamedAxis` | `axis_name=`    | Is local to each call of a `pmap` or a `shard_map`. |
-| `Stacked`   | `mesh=`         | Has a leading axis, with one slice per replica.     |
+| Class         | The user passes | What differs between replicas                       |
+|---------------|-----------------|-----------------------------------------------------|
+| `Replication` | nothing         | Nothing: there is one replica.                      |
+| `NamedAxis`   | `axis_name=`    | Is local to each call of a `pmap` or a `shard_map`. |
+| `Stacked`     | `mesh=`         | Has a leading axis, with one slice per replica.     |
 
 Code that is written for one replica runs under any of them through `layout.map`. A split
 optimizer runs outside that, and sees the stacked arrays through `in_parts.py`.
@@ -37,7 +37,7 @@ class Mapped(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Layout:
+class Replication:
     """One replica. The subclasses override what differs when there are several."""
 
     @property
@@ -117,7 +117,7 @@ class Layout:
 
 
 @dataclasses.dataclass(frozen=True)
-class NamedAxis(Layout):
+class NamedAxis(Replication):
     axis: AxisName
 
     @property
@@ -221,13 +221,15 @@ class Stacked(NamedAxis):
 class _StackOfOne(Stacked):
     """One replica exchanges nothing. XLA would fail on its all-reduce beside a second axis."""
 
-    total, maximum, gathered = Layout.total, Layout.maximum, Layout.gathered
+    total, maximum, gathered = Replication.total, Replication.maximum, Replication.gathered
 
 
-SINGLE = Layout()
+SINGLE = Replication()
 
 
-def layout_of(devices: Mesh | None, mesh_axis: str, axis_name: AxisName | None = None) -> Layout:
+def layout_of(
+    devices: Mesh | None, mesh_axis: str, axis_name: AxisName | None = None
+) -> Replication:
     """The layout that a user's `mesh=`, `mesh_axis=` and `axis_name=` ask for."""
     if devices is None:
         return SINGLE if axis_name is None else NamedAxis(axis_name)

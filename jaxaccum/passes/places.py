@@ -8,7 +8,7 @@ import chex
 import jax
 import jax.numpy as jnp
 
-from jaxaccum.core.buffer import add_scaled
+from jaxaccum.core.cell import add_scaled
 from jaxaccum.core.rounding import mixed
 
 

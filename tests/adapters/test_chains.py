@@ -54,7 +54,7 @@ def test_the_cell_the_engine_and_fuse_refuse_it_too():
     step = lambda w, state: apply(tx, w, state, jax.grad(jnp.sin)(w))
     for call in (
         lambda: jaxaccum.AccumulationCell(model, tx)(0.0, nnx.state(model)),
-        lambda: jaxaccum.Engine(jnp.multiply, tx, jnp.mean),
+        lambda: jaxaccum.Engine(jnp.multiply, tx, jnp.mean).init(0.0),
         lambda: jax.jit(jaxaccum.fuse(step))(0.0, tx.init(0.0)),
     ):
         with pytest.raises(ValueError, match="clip_norm"):

@@ -57,7 +57,7 @@ def test_the_base_is_the_callers_own_array_throughout(tmp_path, save_frozen):
     assert_identical(state, fit(engine, None, 3))
     assert_identical(jaxaccum.restore_checkpoint(tmp_path, engine.init()), state)
     state, _ = engine.step(engine.backward(engine.train_step(state, LOADER[0])[0], LOADER[1])[0])
-    averaged = engine.get_model(state._replace(params=state.hook_states[0]))
+    averaged = engine.get_model(state, params=state.hook_states[0])
     models = engine.get_model(state), averaged, engine.get_best_model(state, tmp_path)
     assert all(jax.tree.leaves(x.kernel)[0] is base for x in models)
     assert copies() <= before and not base.is_deleted()

@@ -228,9 +228,8 @@ def test_schedule_free_optimizers_are_evaluated_at_their_average(optimizer):
     state, history = engine.fit(state, data, epochs=3, eval_loader=data, progress=False)
     assert_close((state.params["w"], engine.get_model(state)(1.0)), (0.81840, 0.79169), 2e-5)
     assert_close(history["eval_loss"][-1], (1 - 0.79169) ** 2, 2e-5)
-    averaged = state._replace(params=state.hook_states[0])
     copy = jax.tree.map(jnp.copy, state.hook_states[0])
-    assert engine.get_model(averaged)(1.0) == engine.get_model(state, params=copy)(1.0) == copy["w"]
+    assert engine.get_model(state, params=copy)(1.0) == copy["w"]
     assert engine.get_trained_params(state, params=copy)["w"] == copy["w"]
 
 
