@@ -1,7 +1,10 @@
-"""Every difference between the supported versions of JAX."""
+"""Every difference between the supported versions of JAX.
+
+Each comment names the version that ends one. Once we admit none older, its code can go.
+"""
 
 import contextlib
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Hashable, Iterator
 from typing import Any
 
 import jax
@@ -14,13 +17,20 @@ Jaxpr = Any  # With or without its constants.
 Equation = Any
 Atom = Any  # A variable or a literal.
 
+# It has its present place from 0.8.2.
 reshard = getattr(jax, "reshard", None) or _jax.sharding.reshard
+# The function comes with 0.10, and 0.12 deprecates calling the class.
+single_device_sharding = (
+    getattr(jax.sharding, "make_single_device_sharding", None) or jax.sharding.SingleDeviceSharding
+)
+# Before 0.8, JAX gives no HLO for an absent GPU, and wants a real A100 to tune Triton's products.
+DESCRIBES_ABSENT_GPUS = jax.__version_info__ >= (0, 8)
 
 
 def varying_axes(x: object) -> frozenset[Hashable]:
     """The mesh axes over which `shard_map(check_vma=True)` knows that `x` differs."""
     aval = _jax.typeof(x)
-    return aval.mat.varying if hasattr(aval, "mat") else aval.vma
+    return aval.mat.varying if hasattr(aval, "mat") else aval.vma  # `mat` comes with 0.10.
 
 
 def vary(x: jax.Array, axes: frozenset[Hashable]) -> jax.Array:
@@ -28,69 +38,44 @@ def vary(x: jax.Array, axes: frozenset[Hashable]) -> jax.Array:
     missing = tuple(axes - varying_axes(x))
     if not missing:
         return x
-    if hasattr(jax.lax, "pcast"):
+    if hasattr(jax.lax, "pcast"):  # From 0.8.2.
         return _jax.lax.pcast(x, missing, to="varying")
     return _jax.lax.pvary(x, missing)
 
 
-def is_traced_array(x: object) -> bool:
-    """Whether `x` is a tracer of an array, and not of a reference or a token."""
-    return isinstance(x, jax.core.Tracer) and isinstance(jax.typeof(x), jax.core.ShapedArray)
-
-
 def open_jaxpr(jaxpr: Jaxpr) -> Any:
-    """The equations of a jaxpr that may come with constants. From 0.12, the two are one type."""
+    """A jaxpr without its constants. From 0.11, one type serves with and without them."""
     return jaxpr if isinstance(jaxpr, core.Jaxpr) else jaxpr.jaxpr
 
 
-def replaced(jaxpr: Jaxpr, **fields: Any) -> Any:
-    """The jaxpr with other `eqns`, `invars` or `outvars`."""
-    if isinstance(jaxpr, core.Jaxpr):
-        return jaxpr.replace(**fields)
-    return jaxpr.replace(jaxpr=jaxpr.jaxpr.replace(**fields))
+def constants_of(jaxpr: Jaxpr) -> list[Any]:
+    """From 0.11, every jaxpr has them."""
+    return list(getattr(jaxpr, "consts", ()))
 
 
-def bodies_of(eqn: Equation) -> list[Jaxpr]:
-    """The jaxprs among an equation's parameters."""
-    values = (x for p in eqn.params.values() for x in (p if type(p) is tuple else (p,)))
-    return [x for x in values if isinstance(x, core.Jaxpr | core.ClosedJaxpr)]
+def like(old: Jaxpr, new: Jaxpr) -> Jaxpr:
+    """`new`, which was just traced, in the type of `old`. From 0.11 there is only one."""
+    return new if isinstance(old, core.ClosedJaxpr) else new.jaxpr
 
 
 def bind(eqn: Equation, operands: list[Any]) -> Any:
-    """Applies an equation's primitive, as `eval_jaxpr` does."""
+    """Applies an equation's primitive. From 0.9.2, functions are among the other parameters."""
     params = eqn.primitive.get_bind_params(eqn.params)
     functions, params = params if isinstance(params, tuple) else ((), params)
     return eqn.primitive.bind(*functions, *operands, **params)
 
 
-def traced_call(call: Callable[..., object], *args: object) -> Equation:
-    """The one equation that `call` traces to. Its parameters differ between versions."""
-    (eqn,) = open_jaxpr(jax.make_jaxpr(call)(*args)).eqns
-    return eqn
-
-
 def scan_counts(eqn: Equation) -> tuple[int, int]:
     """How many of a scan's operands are constants, and how many are carried."""
-    if "num_consts" in eqn.params:
+    if "num_consts" in eqn.params:  # Before 0.11.
         return eqn.params["num_consts"], eqn.params["num_carry"]
     constants, carry, _ = eqn.params["ft_in"].unpack()
     return len(constants), len(carry)
 
 
 def manual_axes(eqn: Equation) -> frozenset[Any]:
-    """The mesh axes that a `shard_map` maps over."""
+    """The mesh axes that a `shard_map` maps over. They have their new name from 0.10.2."""
     return eqn.params["manual_axes" if "manual_axes" in eqn.params else "newly_manual_axes"]
-
-
-def has_side_effects(eqn: Equation) -> bool:
-    """JAX also records the use of a mesh axis as an effect, in a class that it does not export."""
-    return any(type(effect).__name__ != "NamedAxisEffect" for effect in eqn.effects)
-
-
-def lines_of(eqn: Equation) -> list[tuple[str, int]]:
-    """The files and lines of the calls that made `eqn`, the innermost first."""
-    traceback = eqn.source_info.traceback
-    return [(frame.file_name, frame.line_num) for frame in traceback.frames] if traceback else []
 
 
 def flax_mismatch(needed_by: str) -> ImportError:
@@ -102,7 +87,8 @@ def flax_mismatch(needed_by: str) -> ImportError:
     )
 
 
-# From JAX 0.11, these make `checkpoint` and the custom rules primitives that hide their bodies.
+# These make `checkpoint` and the custom rules primitives that hide their bodies. They come with
+# 0.10.2, 0.9.1 and 0.11.1, and are off by default up to 0.12.
 HIDING_FLAGS = "jax_remat3", "jax_custom_vjp3", "jax_custom_jvp3"
 
 

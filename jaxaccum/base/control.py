@@ -22,7 +22,7 @@ def run_if(condition: bool | jax.Array, change: Callable[[Carry], Carry], carry:
     This is a loop of zero or one pass. With `lax.cond`, XLA's GPU compiler copies all that the idle
     branch passes through, but every compiler updates the carry of a loop in place.
 
-    It has one price. Before JAX 0.12, a GPU's compiler overestimates the loop's memory, so its
+    It has one price. Before JAX 0.11, a GPU's compiler overestimates the loop's memory, so its
     three schedules tie. The one that it takes allocates an unfused step's gradient before it has
     freed the logits.
     """
@@ -36,12 +36,17 @@ def run_if(condition: bool | jax.Array, change: Callable[[Carry], Carry], carry:
 
     # Tracing reveals what `change` closes over, which the barrier and the derivative both need.
     traced = jax.make_jaxpr(change_arrays)(arrays)
-    read, with_read = trees.pick(traced.consts, compat.is_traced_array)
+    read, with_read = trees.pick(traced.consts, _is_traced_array)
 
     def flat_change(arrays: Arrays, read: Arrays) -> Arrays:
         return jax.core.eval_jaxpr(traced.jaxpr, with_read(read), *arrays)
 
     return rebuild(_loop(flat_change, condition, arrays, read))
+
+
+def _is_traced_array(x: object) -> bool:
+    """Whether `x` is a tracer of an array, and not of a reference or a token."""
+    return trees.is_traced(x) and isinstance(jax.typeof(x), jax.core.ShapedArray)
 
 
 def barrier(arrays: Arrays) -> Arrays:

@@ -1,9 +1,12 @@
-"""Tracing a function to a jaxpr, asking what is in it, and running it an equation at a time."""
+"""The interpreter under every pass: it runs a jaxpr an equation at a time, and enters its bodies.
+
+A pass says how some equations are computed, in ordinary JAX. All others run as written.
+"""
 
 import collections
 import contextlib
 import pathlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import jax
@@ -29,13 +32,23 @@ class Program(NamedTuple):
         body = compat.open_jaxpr(jaxpr)
         return cls(body.eqns, body.outvars)
 
+    @property
+    def inputs(self) -> list[core.Var]:
+        """What its equations read and do not make."""
+        made = {var for eqn in self.equations for var in eqn.outvars}
+        read = (var for eqn in self.equations for var in variables(eqn.invars))
+        return list(dict.fromkeys(var for var in read if var not in made))
 
-class Scope:
+
+class Scope(NamedTuple):
     """The values of a jaxpr's variables, as far as it has run."""
 
-    def __init__(self, jaxpr: Jaxpr, inputs: Values) -> None:
-        body, constants = compat.open_jaxpr(jaxpr), getattr(jaxpr, "consts", ())
-        self.values = dict(zip([*body.constvars, *body.invars], [*constants, *inputs]))
+    values: dict[core.Var, Any]
+
+    @classmethod
+    def of(cls, jaxpr: Jaxpr, inputs: Values) -> "Scope":
+        body, constants = compat.open_jaxpr(jaxpr), compat.constants_of(jaxpr)
+        return cls(dict(zip([*body.constvars, *body.invars], [*constants, *inputs])))
 
     def read(self, atoms: Sequence[Atom]) -> Values:
         return [x.val if isinstance(x, core.Literal) else self.values[x] for x in atoms]
@@ -65,9 +78,16 @@ def trace(thunk: Callable[[], Result]) -> tuple[Jaxpr, Callable[[Values], Result
 
 def evaluate(jaxpr: Jaxpr, inputs: Values, apply: Apply | None = None) -> Values:
     """The results of `jaxpr`, if `apply` computes each of its equations."""
-    scope, program = Scope(jaxpr, inputs), Program.of(jaxpr)
+    scope, program = Scope.of(jaxpr, inputs), Program.of(jaxpr)
     scope.run(program.equations, apply)
     return scope.read(program.results)
+
+
+def run_segment(segment: Program, inputs: Values) -> Values:
+    """A part of a jaxpr as a function of its `inputs`, which a checkpoint or a loop can hold."""
+    scope = Scope(dict(zip(segment.inputs, inputs, strict=True)))
+    scope.run(segment.equations)
+    return scope.read(segment.results)
 
 
 def as_written(eqn: Equation, operands: Values) -> Values:
@@ -84,6 +104,76 @@ def located_at(eqn: Equation) -> Iterator[None]:
         yield
 
 
+def bodies_of(eqn: Equation) -> list[Jaxpr]:
+    """The jaxprs among an equation's parameters."""
+    values = (x for p in eqn.params.values() for x in (p if type(p) is tuple else (p,)))
+    return [x for x in values if isinstance(x, core.Jaxpr | core.ClosedJaxpr)]
+
+
+def with_bodies(eqn: Equation, change: Callable[[Jaxpr], Jaxpr]) -> Equation:
+    """`eqn`, with `change(body)` for each body. For a `shard_map`, see `mapped_like`."""
+
+    def changed(param: Any) -> Any:
+        if type(param) is tuple:
+            return tuple(map(changed, param))
+        return change(param) if isinstance(param, core.Jaxpr | core.ClosedJaxpr) else param
+
+    with eqn.ctx.manager:
+        return eqn.replace(params={name: changed(x) for name, x in eqn.params.items()})
+
+
+def retraced(body: Jaxpr, run: Callable[[Values], Values]) -> Jaxpr:
+    """A jaxpr that can stand in the place of `body`, and computes `run(inputs)`."""
+    inputs = [var.aval for var in compat.open_jaxpr(body).invars]
+    return compat.like(body, jax.make_jaxpr(lambda *inputs: run(list(inputs)))(*inputs))
+
+
+def mapped_like(eqn: Equation, fn: Callable[..., Any], **specs: Any) -> Callable[..., Any]:
+    """`fn`, in a `shard_map` like `eqn`. Only in there can a body that names its axes be traced."""
+    return jax.shard_map(
+        fn,
+        mesh=eqn.params["mesh"],
+        axis_names=compat.manual_axes(eqn),
+        check_vma=eqn.params["check_vma"],
+        **specs,
+    )
+
+
+def inlined(jaxpr: Jaxpr, inputs: Values, opens: Callable[[Equation], bool]) -> Jaxpr:
+    """`jaxpr` at those inputs, with the bodies of the calls that `opens` in their place."""
+
+    def apply(eqn: Equation, operands: Values) -> Values:
+        if not (is_plain_jit(eqn) and opens(eqn)):
+            return as_written(eqn, operands)
+        with eqn.ctx.manager:
+            return evaluate(eqn.params["jaxpr"], operands, apply)
+
+    return jax.make_jaxpr(lambda: evaluate(jaxpr, inputs, apply))()
+
+
+def contains(eqn: Equation, wanted: Callable[[Equation], bool]) -> bool:
+    """Whether `eqn` is wanted, or any equation in its bodies."""
+    inner = (x for body in bodies_of(eqn) for x in Program.of(body).equations)
+    return wanted(eqn) or any(contains(x, wanted) for x in inner)
+
+
+def has_primitive(eqn: Equation, names: Collection[str]) -> bool:
+    return contains(eqn, lambda x: x.primitive.name in names)
+
+
+def is_plain_jit(eqn: Equation) -> bool:
+    """Whether `eqn` is a call that asks for no sharding, so that its body can stand in for it."""
+    if eqn.primitive.name != "jit":
+        return False
+    shardings = *eqn.params["in_shardings"], *eqn.params["out_shardings"]
+    return not any(isinstance(sharding, jax.sharding.Sharding) for sharding in shardings)
+
+
+def has_side_effects(eqn: Equation) -> bool:
+    """JAX also records the use of a mesh axis as an effect, in a class that it does not export."""
+    return any(type(effect).__name__ != "NamedAxisEffect" for effect in eqn.effects)
+
+
 def variables(atoms: Sequence[Atom]) -> list[core.Var]:
     return [atom for atom in atoms if isinstance(atom, core.Var)]
 
@@ -97,20 +187,6 @@ def readers_in(equations: Sequence[Equation]) -> dict[core.Var, list[Equation]]:
     return readers
 
 
-def contains(eqn: Equation, wanted: Callable[[Equation], bool]) -> bool:
-    """Whether `eqn` is wanted, or any equation in its bodies."""
-    inner = (x for body in compat.bodies_of(eqn) for x in compat.open_jaxpr(body).eqns)
-    return wanted(eqn) or any(contains(x, wanted) for x in inner)
-
-
-def is_plain_jit(eqn: Equation) -> bool:
-    """Whether `eqn` is a call that asks for no sharding, so that its body can stand in for it."""
-    if eqn.primitive.name != "jit":
-        return False
-    shardings = *eqn.params["in_shardings"], *eqn.params["out_shardings"]
-    return not any(isinstance(sharding, jax.sharding.Sharding) for sharding in shardings)
-
-
 def split_off(
     equations: Sequence[Equation], wanted: Sequence[Atom], *, with_effects: bool = False
 ) -> tuple[list[Equation], list[Equation]]:
@@ -120,7 +196,7 @@ def split_off(
     """
     needed, first, others = set(variables(wanted)), [], []
     for eqn in reversed(equations):
-        has_effects = compat.has_side_effects(eqn)
+        has_effects = has_side_effects(eqn)
         if not needed.isdisjoint(eqn.outvars) or (has_effects and with_effects):
             needed.update(variables(eqn.invars))
             with_effects |= has_effects
@@ -128,6 +204,17 @@ def split_off(
         else:
             others.append(eqn)
     return first[::-1], others[::-1]
+
+
+def scopes_of(eqn: Equation) -> str:
+    """The names of the `jax.named_scope`s and of the transformations around `eqn`."""
+    return str(eqn.source_info.name_stack)
+
+
+def lines_of(eqn: Equation) -> list[tuple[str, int]]:
+    """The files and lines of the calls that made `eqn`, the innermost first."""
+    traceback = eqn.source_info.traceback
+    return [(frame.file_name, frame.line_num) for frame in traceback.frames] if traceback else []
 
 
 _LIBRARIES = {"jax", "jaxaccum", "optax", "flax", "equinox"}

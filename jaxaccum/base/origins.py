@@ -7,15 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax.extend import core
 
-from jaxaccum.base import compat, jaxprs
+from jaxaccum.base import compat, jaxprs, primitives
 from jaxaccum.base.compat import Atom, Equation, Jaxpr
 from jaxaccum.base.jaxprs import Scope, Values
-
-_CALLS = (
-    "jit",
-    "closed_call",
-    "remat2",
-)  # Their one body takes their operands, and gives their results.
 
 
 class Frame:
@@ -39,7 +33,7 @@ class Frame:
 
     def inside(self, eqn: Equation) -> list["Frame"]:
         if id(eqn) not in self._inner:
-            self._inner[id(eqn)] = [Frame(body, (self, eqn)) for body in compat.bodies_of(eqn)]
+            self._inner[id(eqn)] = [Frame(body, (self, eqn)) for body in jaxprs.bodies_of(eqn)]
         return self._inner[id(eqn)]
 
     def users_line(self, eqn: Equation) -> str | None:
@@ -51,7 +45,7 @@ class Frame:
         outside = max(
             (i for i, (_, x) in enumerate(frames) if x.primitive.name == "jit"), default=0
         )
-        return jaxprs.users_line(line for _, x in frames[outside:] for line in compat.lines_of(x))
+        return jaxprs.users_line(line for _, x in frames[outside:] for line in jaxprs.lines_of(x))
 
     def results(self) -> list["Value"]:
         return [Value(self, atom) for atom in self.body.outvars]
@@ -110,7 +104,7 @@ class Value(NamedTuple):
         """The same value where it is computed, past the calls that only hand it on."""
         value = self
         while True:
-            if value.primitive in _CALLS:
+            if value.primitive in primitives.CALLS:
                 (value,) = value.in_bodies()
             elif value.argument and value.frame.caller and _hands_on(value.frame.caller[1]):
                 value = value.argument
@@ -149,7 +143,7 @@ class Value(NamedTuple):
             outermost = outermost.caller[0]
         return {index for index, var in enumerate(outermost.body.invars) if var in found}
 
-    def primitives(self) -> set[str]:
+    def made_with(self) -> set[str]:
         """Those that have a part in computing it, without the calls and loops around them."""
         found = set()
 
@@ -165,7 +159,7 @@ class Value(NamedTuple):
         """Runs only what it needs, from the outermost frame's `inputs`. It must be in no loop."""
         frame = self.frame
         needed, _ = jaxprs.split_off(frame.body.eqns, [self.atom])
-        scope = Scope(frame.jaxpr, [] if frame.caller else inputs)
+        scope = Scope.of(frame.jaxpr, [] if frame.caller else inputs)
         read = [self.atom, *(atom for eqn in needed for atom in eqn.invars)]
         for var in dict.fromkeys(jaxprs.variables(read)):
             if var in frame.arguments:
@@ -175,7 +169,7 @@ class Value(NamedTuple):
 
 
 def _hands_on(eqn: Equation) -> bool:
-    return eqn.primitive.name in (*_CALLS, "cond")
+    return eqn.primitive.name in (*primitives.CALLS, "cond")
 
 
 def are_equal(a: Value, b: Value, depth: int = 16) -> bool:

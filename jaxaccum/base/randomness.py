@@ -7,12 +7,9 @@ import chex
 import jax
 import jax.numpy as jnp
 
-from jaxaccum.base import compat, trees
+from jaxaccum.base import primitives, trees
 from jaxaccum.base.origins import Frame, Value
 from jaxaccum.base.trees import PyTree
-
-_DRAWS = "random_bits", "random_split"
-_VARYING = {"axis_index", "io_callback", "get"}  # What these give may differ without any input.
 
 
 class Keys(NamedTuple):
@@ -43,8 +40,7 @@ def find_keys(tree: PyTree, use: Callable[[PyTree], object] | None = None) -> Ke
     used: set[int] = set()
     if stacks and use is not None:
         program = jax.make_jaxpr(lambda stacks: _traced_leaves(use(with_stacks(stacks))))(stacks)
-        sources = _key_sources(program, [{id(stack)} for stack in stacks])
-        used = sources.of_keys
+        used = {id(stacks[index]) for index in _made_into_keys(Frame(program))}
 
     def is_any_key(leaf: object) -> bool:
         return trees.is_key(leaf) or (_is_pairs(leaf) and leaf.ndim == 1) or id(leaf) in used
@@ -78,12 +74,12 @@ def refuse_shared_noise(
         draws = (
             Value(at, eqn.outvars[0])
             for at, eqn in frame.everything()
-            if eqn.primitive.name in _DRAWS
+            if eqn.primitive.name in primitives.DRAWS
         )
         return [
             draw
             for draw in draws
-            if own.isdisjoint(draw.inputs()) and _VARYING.isdisjoint(draw.primitives())
+            if own.isdisjoint(draw.inputs()) and not draw.made_with() & primitives.UNREPEATABLE
         ]
 
     if not (draws := shared_draws(frame)):
@@ -112,30 +108,14 @@ def _traced_leaves(tree: PyTree) -> list[jax.Array]:
     return trees.pick(tree, trees.is_traced)[0]
 
 
-class _Sources(NamedTuple):
-    of_keys: set[int]
-    of_results: list[set[int]]
+def _made_into_keys(frame: Frame) -> set[int]:
+    """The positions of the inputs that reach a key through `uint32` values, and not as indices."""
+    equations = list(frame.everything())
+    selections = ((at, eqn) for at, eqn in equations if eqn.primitive.name in primitives.SELECTING)
+    indices = {Value(at, x).key for at, eqn in selections for x in eqn.invars[1:]}
 
+    def is_bits(value: Value) -> bool:
+        return getattr(value.atom.aval, "dtype", None) == jnp.uint32 and value.key not in indices
 
-def _key_sources(jaxpr: compat.Jaxpr, of_inputs: list[set[int]]) -> _Sources:
-    """Follows labels from a jaxpr's inputs through `uint32` values to the keys that it makes."""
-    body = compat.open_jaxpr(jaxpr)
-    # Matched from the end, since a branch's first operand is not an input of its bodies.
-    labels = {id(var): found for var, found in zip(body.invars[::-1], of_inputs[::-1])}
-    of_keys: set[int] = set()
-    for eqn in body.eqns:
-        of_operands = [labels.get(id(atom), set()) for atom in eqn.invars]
-        if eqn.primitive.name == "random_wrap":
-            of_keys |= of_operands[0]
-        inner = [_key_sources(x, of_operands) for x in compat.bodies_of(eqn)]
-        of_keys.update(*(sources.of_keys for sources in inner))
-        for position, var in enumerate(eqn.outvars):
-            if getattr(var.aval, "dtype", None) != jnp.uint32:
-                continue
-            results = [s.of_results for s in inner if len(s.of_results) == len(eqn.outvars)]
-            if results:
-                labels[id(var)] = set().union(*(found[position] for found in results))
-            else:  # Indices that select from a stack are not keys themselves.
-                selects = eqn.primitive.name in ("gather", "dynamic_slice")
-                labels[id(var)] = set().union(*of_operands[: 1 if selects else None])
-    return _Sources(of_keys, [labels.get(id(atom), set()) for atom in body.outvars])
+    bits = (Value(at, x.invars[0]) for at, x in equations if x.primitive.name == "random_wrap")
+    return {position for value in bits for position in value.inputs(is_bits)}

@@ -31,6 +31,7 @@ from jaxaccum.engine.scoring import ByCotangent, ByCriterion, Scoring, Unscored
 from jaxaccum.engine.state import EngineState, Pending, Setup
 from jaxaccum.gradients.contribution import Contribution, Target
 from jaxaccum.parallel.layouts import SINGLE, Mapped
+from jaxaccum.passes.fuse import applying_in_place
 
 
 class Learned(NamedTuple):
@@ -315,7 +316,7 @@ def close(
         return optax.apply_updates(trained, updates), window
 
     def apply(before: _Changing) -> _Changing:
-        trained, window = updated(before.trained, before.window)
+        trained, window = applying_in_place(lambda: updated(before.trained, before.window))
 
         def after_update(hook_states: HookStates) -> HookStates:
             params, logs = with_trained(trained, state.params), _logs(window, loss)

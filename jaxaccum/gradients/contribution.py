@@ -169,7 +169,7 @@ def _add_gradient(
     targets = [
         Sum(x, factor, rounding.seed_for(x, target.seed, i), is_blank) for i, x in enumerate(sums)
     ]
-    return with_sums(add_results(targets, Program.of(backward), Scope(backward, []))), done
+    return with_sums(add_results(targets, Program.of(backward), Scope.of(backward, []))), done
 
 
 def is_usable(new: PyTree, old: PyTree, weight: Weight, loss: chex.Numeric) -> jax.Array:

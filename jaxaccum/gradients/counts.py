@@ -14,19 +14,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxaccum.base import compat, randomness, totals, trees
+from jaxaccum.base import compat, primitives, randomness, totals, trees
 from jaxaccum.base.origins import Frame, Value, are_equal
 from jaxaccum.base.totals import Mean
 from jaxaccum.base.trees import Arrays, PyTree
 from jaxaccum.gradients.contribution import Inputs, Outputs
 
-# The result of these is their first operand, in another type or place.
-_SAME = {
-    *("convert_element_type", "copy", "name", "pvary", "reshard", "sharding_constraint"),
-    *("broadcast_in_dim", "reshape", "squeeze"),
-}
-_LINEAR = _SAME | {"neg", "reduce_sum", "transpose", "slice"}
-_SUMS = {"add", "add_any", "sub", "concatenate", "stack"}
+_SAME = primitives.HANDING_ON | primitives.RESHAPING
 _MOST_DEPTH = 100  # Beyond that lies the model.
 _LARGEST_EPSILON = 1e-3
 
@@ -95,8 +89,8 @@ class Reader:
             return _Terms((operands[1],), is_bent=bool(self._terms(operands[0], depth).divisors))
         if name == "integer_pow" and value.params["y"] == -1 and self._is_divisor(operands[0]):
             return _Terms((operands[0],))
-        if name in _LINEAR or name in _SUMS:
-            return sum_of(operands if name in _SUMS else operands[:1])
+        if name in primitives.LINEAR or name in primitives.SUMS:
+            return sum_of(operands if name in primitives.SUMS else operands[:1])
         if name in ("select_n", "cond"):
             return sum_of(value.in_bodies() or operands[1:])
         if name in ("mul", "div", "dot_general"):

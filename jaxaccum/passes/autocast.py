@@ -1,4 +1,7 @@
-"""Mixed precision chosen per operation, with no change to the model."""
+"""`autocast`: mixed precision chosen per operation, with no change to the model.
+
+The function is traced, and its jaxpr is run with the products cast, inside all its calls and loops.
+"""
 
 import functools
 import weakref
@@ -11,11 +14,12 @@ import numpy as np
 from jax.extend import core, linear_util
 from jax.typing import DTypeLike
 
-from jaxaccum.base import arguments, compat, jaxprs, nnx_objects
+from jaxaccum.base import arguments, compat, jaxprs, nnx_objects, primitives
 from jaxaccum.base.compat import Equation, Jaxpr
+from jaxaccum.base.jaxprs import Program, Scope, Values
 from jaxaccum.passes import products
 from jaxaccum.passes.products import FULL_PRECISION_SCOPE, Caster, Policy
-from jaxaccum.passes.segments import recomputing
+from jaxaccum.passes.segments import run_recomputing
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -96,101 +100,88 @@ def full_precision(fn: Callable[P, R]) -> Callable[P, R]:
     return marked
 
 
-# The parameters that hold the bodies of each higher-order primitive. Others, such as linear
-# solvers and kernels, run unchanged.
-_BODIES = {
-    "jit": ("jaxpr",),
-    "closed_call": ("call_jaxpr",),
-    "scan": ("jaxpr",),
-    "while": ("cond_jaxpr", "body_jaxpr"),
-    "cond": ("branches",),
-    "checkpoint": ("jaxpr",),
-    "remat2": ("jaxpr",),
-    "shard_map": ("jaxpr",),
-    "custom_jvp_call": ("call_jaxpr",),
-    "custom_vjp_call": ("call_jaxpr",),
-}
-
-# JAX compiles by the identity of a jaxpr, so the same body must give the same rewritten body.
-_cache: weakref.WeakKeyDictionary[Any, dict[Any, Any]] = weakref.WeakKeyDictionary()
-
-
 def run_in_half(thunk: Callable[[], Any], policy: Policy) -> Any:
-    """Traces `thunk`, rewrites it and runs it. Results that are not arrays pass through."""
+    """Traces `thunk` and runs it under the policy. Results that are not arrays pass through."""
     with compat.with_open_bodies():
         jaxpr, rebuild = jaxprs.trace(thunk)
-        rewritten = _rewrite(jaxpr, policy)
-    return rebuild(core.jaxpr_as_fun(rewritten)())
+        return rebuild(_run(jaxpr, [], policy))
 
 
-def _rewrite(jaxpr: Jaxpr, policy: Policy) -> Jaxpr:
-    """The new jaxpr, or the same object if nothing changes."""
-    body, caster = compat.open_jaxpr(jaxpr), Caster(policy.dtype)
-    equations: list[Equation] = []
-    if not policy.is_recomputed:
-        caster.note_inputs(body)
-    for eqn in body.eqns:
-        if products.stays_as_written(eqn):
-            equations.append(eqn)
-        elif products.is_cast(eqn, policy):
-            equations += caster.rewrite(eqn)
-        else:
-            equations.append(_with_params(eqn, _new_bodies(eqn, policy)))
-    if _same(equations, body.eqns):
-        return jaxpr
-    return compat.replaced(jaxpr, eqns=recomputing(equations, body.outvars, caster.results))
+def _run(jaxpr: Jaxpr, inputs: Values, policy: Policy) -> Values:
+    """Casts the products, and then puts the cheap work that follows them into checkpoints."""
+    program = Program.of(jaxpr)
+    scope = Scope.of(jaxpr, inputs)
+    caster = Caster.of(policy, scope)
+
+    def apply(eqn: Equation, operands: Values) -> Values:
+        if not _changes(eqn, policy):
+            caster.note(eqn)
+            return jaxprs.as_written(eqn, operands)
+        if eqn.primitive.name in primitives.PRODUCTS:
+            with eqn.ctx.manager:
+                return [caster.product(eqn, operands)]
+        return _run_bodies(eqn, operands, policy)
+
+    def with_casts() -> Values:
+        scope.run(program.equations, apply)
+        return scope.read(program.results)
+
+    if not any(products.is_cast(eqn, policy) for eqn in program.equations):
+        return with_casts()
+    cast = jax.make_jaxpr(lambda: [*with_casts(), *caster.results])()
+    return run_recomputing(cast, caster.are_in_half)
 
 
-def _cached(jaxpr: Jaxpr, policy: Policy) -> Jaxpr:
-    known = _cache.setdefault(jaxpr, {})
-    if policy not in known:
-        new = _rewrite(jaxpr, policy)
-        known[policy] = None if new is jaxpr else new  # An entry with its own key is never freed.
-    return jaxpr if known[policy] is None else known[policy]
+def _changes(eqn: Equation, policy: Policy) -> bool:
+    """Whether `eqn` is a product that is cast, or has one in its bodies."""
+    if eqn.primitive.name not in primitives.WITH_BODIES:
+        return products.is_cast(eqn, policy)
+    inner = (x for body in jaxprs.bodies_of(eqn) for x in Program.of(body).equations)
+    return not products.stays_as_written(eqn) and any(_changes(x, policy) for x in inner)
 
 
-def _same(new: Any, old: Any) -> bool:
-    return len(new) == len(old) and all(a is b for a, b in zip(new, old))
+def _run_bodies(eqn: Equation, operands: Values, policy: Policy) -> Values:
+    name = eqn.primitive.name
+    if name == "shard_map":
+        specs = {key: tuple(eqn.params[key]) for key in ("in_specs", "out_specs")}
 
+        def run(*inputs: jax.Array) -> tuple[jax.Array, ...]:
+            return tuple(_run(eqn.params["jaxpr"], list(inputs), policy))
 
-def _with_params(eqn: Equation, params: dict[str, Any]) -> Any:
-    if _same(params.values(), [eqn.params[name] for name in params]):
-        return eqn
-    return eqn.replace(params={**eqn.params, **params})
-
-
-def _new_bodies(eqn: Equation, policy: Policy) -> dict[str, Any]:
-    params: dict[str, Any] = {}
-    if eqn.primitive.name in ("remat2", "scan"):
-        policy = policy._replace(is_recomputed=eqn.primitive.name == "remat2")
-    for name in _BODIES.get(eqn.primitive.name, ()):
-        old = eqn.params[name]
-        bodies = old if isinstance(old, tuple) else (old,)
-        new = tuple(_cached(body, policy) for body in bodies)
-        if not _same(new, bodies):
-            params[name] = new if isinstance(old, tuple) else new[0]
+        with eqn.ctx.manager:
+            return list(jaxprs.mapped_like(eqn, run, **specs)(*operands))
+    if name in (primitives.CHECKPOINT, "scan"):
+        policy = policy._replace(is_recomputed=name == primitives.CHECKPOINT)
+    eqn = jaxprs.with_bodies(eqn, lambda body: _in_half(body, policy))
     # A custom rule follows its function. Where that has no product, as with ReLU or a gradient
-    # clip, the rule stays exactly as written.
-    if params and eqn.primitive.name.startswith("custom_"):
-        for name in eqn.params.keys() & {"jvp_jaxpr_fun", "fwd_jaxpr_thunk"}:
-            params[name] = _rewriting_result(eqn.params[name], policy)
-        if "bwd" in eqn.params:
-            params["bwd"] = _running_in_half(eqn.params["bwd"], policy)
-    return params
+    # clip, we never get here, and the rule stays exactly as written.
+    rules = {key: _rule_in_half(key, eqn.params[key], policy) for key in _RULES & eqn.params.keys()}
+    return jaxprs.as_written(eqn.replace(params=eqn.params | rules), operands)
 
 
-def _wrapped(fn: Callable[..., Any], rule: Any) -> Any:
-    return linear_util.wrap_init(fn, debug_info=rule.debug_info)
+# JAX compiles by the identity of a jaxpr, so the same body must give the same new body.
+_bodies: weakref.WeakKeyDictionary[Jaxpr, dict[Policy, Jaxpr]] = weakref.WeakKeyDictionary()
 
 
-def _rewriting_result(rule: Any, policy: Policy) -> Any:
-    def traced_rule(*args: Any) -> tuple[Any, ...]:
+def _in_half(body: Jaxpr, policy: Policy) -> Jaxpr:
+    known = _bodies.setdefault(body, {})
+    if policy not in known:
+        known[policy] = jaxprs.retraced(body, lambda inputs: _run(body, inputs, policy))
+    return known[policy]
+
+
+# The parameters that hold a custom rule. The first two trace it when a derivative is taken.
+_RULES = {"jvp_jaxpr_fun", "fwd_jaxpr_thunk", "bwd"}
+
+
+def _rule_in_half(key: str, rule: linear_util.WrappedFun, policy: Policy) -> linear_util.WrappedFun:
+    def backward(*args: Any) -> Any:
+        return run_in_half(lambda: rule.call_wrapped(*args), policy)
+
+    def traced(*args: Any) -> tuple[Any, ...]:
         with compat.with_open_bodies():
-            jaxpr, *rest = rule.call_wrapped(*args)
-            return _cached(jaxpr, policy), *rest
+            jaxpr, constants, *rest = rule.call_wrapped(*args)
+            new = _in_half(core.ClosedJaxpr(jaxpr, constants), policy)
+        return new.jaxpr, new.consts, *rest
 
-    return _wrapped(traced_rule, rule)
-
-
-def _running_in_half(rule: Any, policy: Policy) -> Any:
-    return _wrapped(lambda *args: run_in_half(lambda: rule.call_wrapped(*args), policy), rule)
+    return linear_util.wrap_init(backward if key == "bwd" else traced, debug_info=rule.debug_info)

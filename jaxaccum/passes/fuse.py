@@ -1,4 +1,9 @@
-"""`fuse`, the entry point."""
+"""`fuse`: a step that adds its gradient to the buffer piece by piece, and idles cheaply.
+
+`update` marks its additions. This pass traces the step, finds them, moves the factor ahead of the
+backward pass, and has in_place.py run that with the buffer as its sums. It also moves the adding of
+the updates under the condition that the window closes, so that an open one never touches them.
+"""
 
 import collections
 import functools
@@ -10,7 +15,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend import core
 
-from jaxaccum.base import arguments, compat, control, jaxprs, nnx_objects, trees
+from jaxaccum.base import arguments, compat, control, jaxprs, nnx_objects, primitives, trees
 from jaxaccum.base.compat import Atom, Equation, Jaxpr
 from jaxaccum.base.jaxprs import Program, Scope, Values
 from jaxaccum.base.trees import Arrays
@@ -90,8 +95,6 @@ def fuse(step: Callable[P, R]) -> Callable[P, R]:
 
 
 Equations = list[Equation]
-# The parameter that holds the bodies, for each primitive whose bodies can simply be replaced.
-_BODIES = {"jit": "jaxpr", "scan": "jaxpr", "while": "body_jaxpr", "cond": "branches"}
 
 
 def has_addition(eqn: Equation) -> bool:
@@ -100,12 +103,12 @@ def has_addition(eqn: Equation) -> bool:
 
 def run_fused(jaxpr: Jaxpr, inputs: Values) -> tuple[Values, list[Obstacle]]:
     """The results of `jaxpr`, and whatever keeps a gradient whole in it."""
-    flat = jax.make_jaxpr(lambda: jaxprs.evaluate(jaxpr, inputs, _inlining))()
+    flat = jaxprs.inlined(jaxpr, inputs, _may_run_apart)
     equations, results = Program.of(flat)
     # A norm that the step computes and then drops must not count as a reader of the gradient.
     pending, _ = jaxprs.split_off(equations, results, with_effects=True)
-    pending = removed(Program(pending, results))
-    step, scope, found = Program(pending, results), Scope(flat, []), []
+    pending = _without_idle_passes(Program(pending, results))
+    step, scope, found = Program(pending, results), Scope.of(flat, []), []
     while first := next(filter(has_addition, pending), None):
         if mark.ADDITION.operands_of(first):
             pending, met = _run_additions(step, pending, scope)
@@ -120,14 +123,11 @@ def run_fused(jaxpr: Jaxpr, inputs: Values) -> tuple[Values, list[Obstacle]]:
     return scope.read(results), found
 
 
-def _inlining(eqn: Equation, operands: Values) -> Values:
-    """Opens the calls whose insides may have to run apart, such as a loss and its gradient."""
-    if jaxprs.is_plain_jit(eqn) and not (mark.ADDITION.is_on(eqn) or mark.HANDOUT.is_on(eqn)):
-        has_map = jaxprs.contains(eqn, lambda x: x.primitive.name == "shard_map")
-        if len(eqn.outvars) > 1 or has_map or has_addition(eqn):
-            with eqn.ctx.manager:
-                return jaxprs.evaluate(eqn.params["jaxpr"], operands, _inlining)
-    return jaxprs.as_written(eqn, operands)
+def _may_run_apart(call: Equation) -> bool:
+    """Whether the insides of a call may have to, as those of a loss and its gradient do."""
+    if mark.ADDITION.is_on(call) or mark.HANDOUT.is_on(call):
+        return False
+    return len(call.outvars) > 1 or jaxprs.has_primitive(call, {"shard_map"}) or has_addition(call)
 
 
 def _run_additions(
@@ -164,7 +164,7 @@ def _independent_additions(equations: Equations) -> Equations:
     """The additions that depend on no other. A second `update` may need the first one's result."""
     additions, waiting, effects_wait = [], set[compat.Atom](), False
     for eqn in equations:
-        has_effects = compat.has_side_effects(eqn)
+        has_effects = jaxprs.has_side_effects(eqn)
         waits = not waiting.isdisjoint(jaxprs.variables(eqn.invars)) or (
             has_effects and effects_wait
         )
@@ -186,20 +186,17 @@ def _split_off_before(
 
 
 def _with_fused_bodies(eqn: Equation) -> tuple[Equation, list[Obstacle]]:
-    name = _BODIES.get(eqn.primitive.name)
-    if name is None or mark.ADDITION.is_on(eqn):
+    if eqn.primitive.name not in {"jit", *primitives.CONTROL_FLOW} or mark.ADDITION.is_on(eqn):
         return eqn, [obstacles.out_of_reach(eqn)]
+    found: list[Obstacle] = []
 
-    def fused(body: Jaxpr) -> tuple[Jaxpr, list[Obstacle]]:
-        trace = jax.make_jaxpr(lambda *xs: run_fused(body, list(xs)), return_shape=True)
-        with eqn.ctx.manager:
-            new, (_, found) = trace(*body.in_avals)
-        return new, found
+    def run(body: Jaxpr, inputs: Values) -> Values:
+        results, met = run_fused(body, inputs)
+        found.extend(met)
+        return results
 
-    old = eqn.params[name]
-    bodies, found = zip(*map(fused, old if isinstance(old, tuple) else (old,)))
-    new = bodies if isinstance(old, tuple) else bodies[0]
-    return eqn.replace(params={**eqn.params, name: new}), [x for met in found for x in met]
+    fused = jaxprs.with_bodies(eqn, lambda x: jaxprs.retraced(x, functools.partial(run, x)))
+    return fused, found
 
 
 class _Application(NamedTuple):
@@ -210,8 +207,19 @@ class _Application(NamedTuple):
     param: Atom
 
 
-def removed(step: Program) -> list[Equation]:
-    """The equations of `step`, with each optimizer's updates applied only when it has any."""
+def applying_in_place(thunk: Callable[[], R]) -> R:
+    """Runs a closing and its `apply_updates` as a fused step would."""
+    jaxpr, rebuild = jaxprs.trace(thunk)
+    scope, program = Scope.of(jaxpr, []), Program.of(jaxpr)
+    scope.run(_without_idle_passes(program))
+    return rebuild(scope.read(program.results))
+
+
+def _without_idle_passes(step: Program) -> list[Equation]:
+    """The equations of `step`, with each optimizer's updates applied only when it has any.
+
+    Otherwise every micro-step would read and write all parameters and the buffer, to add zeros.
+    """
     groups = collections.defaultdict(list)
     for application in _applications(step):
         _, applied, closing, *_ = application.handout.invars
@@ -240,39 +248,36 @@ def _applications(step: Program) -> list[_Application]:
 
 
 def _joined(group: list[_Application], equations: list[Equation]) -> list[Equation]:
-    """`equations`, with one in the place of the group's, if they allow that."""
-    own = {id(eqn) for x in group for eqn in (x.handout, x.addition)}
-    _, applied, closing, *_ = group[0].handout.invars
+    """`equations`, with the group's in a loop that runs only at closing, if they allow that."""
+    own = [eqn for x in group for eqn in (x.handout, x.addition)]
     params, held = [x.param for x in group], [x.handout.invars[0] for x in group]
     results = [x.addition.outvars[0] for x in group] + [x.handout.outvars[0] for x in group]
-    operands = [applied, closing, *params, *held]
-    before, after = jaxprs.split_off([x for x in equations if id(x) not in own], operands)
+    segment, handout = Program(own, results), mark.Handout(*own[0].invars)
+    operands, ids = segment.inputs, set(map(id, own))
+    before, after = jaxprs.split_off([x for x in equations if id(x) not in ids], operands)
     # The loop overwrites the parameters, so XLA would copy one that something may read later.
     if set(results) & jaxprs.readers_in(before).keys() or (
         set(params) & jaxprs.readers_in(after).keys()
     ):
         return equations
-    call = compat.traced_call(
-        _apply_and_clear,
-        applied.aval,
-        closing.aval,
-        *([x.aval for x in xs] for xs in (params, held)),
-    )
+
+    def only_at_closing(*values: jax.Array) -> Arrays:
+        given = dict(zip(operands, values))
+
+        def run(carry: Arrays) -> Arrays:
+            now = given | dict(zip([*params, *held], carry))
+            return jaxprs.run_segment(segment, [now[var] for var in operands])
+
+        def apply(carry: Arrays) -> Arrays:
+            return run(carry)[: len(params)] + carry[len(params) :]
+
+        def close(carry: Arrays) -> Arrays:
+            # In one pass, XLA would copy the updates, since clearing overwrites what adding reads.
+            carry = control.run_if(given[handout.applied], apply, carry)
+            return carry[: len(params)] + run(carry)[len(params) :]
+
+        return control.run_if(given[handout.closing], close, [given[x] for x in (*params, *held)])
+
+    traced = jax.make_jaxpr(jax.jit(only_at_closing))(*(var.aval for var in operands))
+    (call,) = Program.of(traced).equations
     return [*before, call.replace(invars=operands, outvars=results), *after]
-
-
-@jax.jit
-def _apply_and_clear(
-    applied: jax.Array, closing: jax.Array, params: Arrays, held: Arrays
-) -> tuple[Arrays, Arrays]:
-    def apply(carry: tuple[Arrays, Arrays]) -> tuple[Arrays, Arrays]:
-        params, updates = carry
-        return [x + update.astype(x.dtype) for x, update in zip(params, updates)], updates
-
-    def close(carry: tuple[Arrays, Arrays]) -> tuple[Arrays, Arrays]:
-        params, held = control.run_if(applied, apply, carry)
-        # Plain zeros would not wait until the updates have been read, and would need a buffer.
-        zero = control.hidden_zero()
-        return params, [jnp.where(zero == 0, zero.astype(x.dtype), x) for x in held]
-
-    return control.run_if(closing, close, (params, held))

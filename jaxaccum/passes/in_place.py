@@ -19,7 +19,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-from jaxaccum.base import compat, control, jaxprs
+from jaxaccum.base import compat, control, jaxprs, primitives
 from jaxaccum.base.compat import Atom, Equation, Jaxpr
 from jaxaccum.base.jaxprs import Program, Scope, Values
 from jaxaccum.base.totals import weighted
@@ -27,6 +27,7 @@ from jaxaccum.base.trees import PyTree
 from jaxaccum.passes.places import Block, Entry, Place, Rearranged, Sum, Sums
 
 Places = list[Place | None]
+_KEEPING_ZEROS = primitives.HANDING_ON | primitives.RESHAPING
 
 
 def add_results(sums: list[Sum], program: Program, scope: Scope) -> list[jax.Array]:
@@ -71,7 +72,7 @@ def plan_for(program: Program, result_places: Places) -> Plan:
     readers = collections.Counter(jaxprs.variables(atoms))
     plan = Plan({}, {}, set())
     for eqn in program.equations:
-        if eqn.primitive.name in _KEEP_ZEROS and _is_zero(eqn.invars[0], plan.zeros):
+        if eqn.primitive.name in _KEEPING_ZEROS and _is_zero(eqn.invars[0], plan.zeros):
             plan.zeros.update(eqn.outvars)
 
     def assign(atoms: Sequence[Atom], places: Places) -> None:
@@ -107,7 +108,7 @@ def _run(program: Program, scope: Scope, result_places: Places, sums: Sums) -> V
 
 
 def _run_body(body: Jaxpr, operands: Values, result_places: Places, sums: Sums) -> Values:
-    return _run(Program.of(body), Scope(body, operands), result_places, sums)
+    return _run(Program.of(body), Scope.of(body, operands), result_places, sums)
 
 
 def _add_placed(values: Values, places: Places, sums: Sums) -> Values:
@@ -118,9 +119,6 @@ def _add_placed(values: Values, places: Places, sums: Sums) -> Values:
             sums.add(place, values[index])
             remaining[index] = None
     return remaining
-
-
-_KEEP_ZEROS = ("broadcast_in_dim", "convert_element_type", "pvary")
 
 
 def _is_zero(atom: Atom, zeros: set[core.Var]) -> bool:
@@ -314,7 +312,6 @@ _RULES: dict[str, Callable[[Equation, Places, set[core.Var]], Split | None]] = {
     "pad": _block_in_zeros,
     "dynamic_update_slice": _block_in_zeros,
     "jit": _jit,
-    "remat2": _checkpoint,
-    "checkpoint": _checkpoint,
+    primitives.CHECKPOINT: _checkpoint,
     "scan": _scan,
 }

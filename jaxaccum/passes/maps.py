@@ -43,13 +43,11 @@ def run_joined(
         return [values[var] for var in results]
 
     with jaxprs.located_at(adding), adding.ctx.manager:
-        joined = jax.shard_map(
+        joined = jaxprs.mapped_like(
+            adding,
             lambda *operands: run_body(jax.make_jaxpr(lambda: bodies(*operands))(), []),
-            mesh=adding.params["mesh"],
             in_specs=tuple(spec for _, spec in given),
             out_specs=([made[var] for var in results], jax.sharding.PartitionSpec()),
-            axis_names=compat.manual_axes(adding),
-            check_vma=adding.params["check_vma"],
         )
         values, found = joined(*scope.read([atom for atom, _ in given]))
     scope.write(results, values)
@@ -81,7 +79,7 @@ def _can_be_one(maps: list[Equation], pending: Program) -> bool:
     if any(_feeds(eqn, other) for eqn in maps for other in others):
         return False
     from_first = needed[list(map(id, needed)).index(id(maps[0])) :]
-    with_effects = [eqn for eqn in from_first if compat.has_side_effects(eqn)]
+    with_effects = [eqn for eqn in from_first if jaxprs.has_side_effects(eqn)]
     if len({_is_among(eqn, maps) for eqn in with_effects}) > 1:  # They might change their order.
         return False
     passed = (pair for eqn in maps for pair in zip(eqn.invars, eqn.params["in_specs"]))

@@ -13,7 +13,7 @@ import jax
 import optax
 from jax.extend import core
 
-from jaxaccum.base import compat, jaxprs
+from jaxaccum.base import compat, jaxprs, primitives
 from jaxaccum.base.compat import Equation
 from jaxaccum.base.jaxprs import Program
 from jaxaccum.core import mark
@@ -65,8 +65,6 @@ _CAUSES = {
     ),
 }
 _CONTROL_FLOW = {"scan": "scan", "cond": "branch", "while": "branch", "shard_map": "shard_map"}
-# The result of these is a new array, whatever the size of their operands.
-_CONTRACTIONS = ("dot_general", "conv_general_dilated", "reduce_", "scatter", "ragged_dot")
 
 
 @jax.tree_util.register_static  # So that a traced body can return it.
@@ -93,7 +91,7 @@ def refuse_chained_clipping(backward: Program) -> None:
     gradients = set(jaxprs.variables(backward.results))
     for eqn in backward.equations:
         is_last = not gradients.isdisjoint(eqn.outvars) and not _is_transposed(eqn)
-        if is_last and wanted <= {file for file, _ in compat.lines_of(eqn)}:
+        if is_last and wanted <= {file for file, _ in jaxprs.lines_of(eqn)}:
             raise ValueError(
                 "The optimizer is a chain that clips each micro-batch's gradient ahead of "
                 "GradientAccumulation, so the update is not the large batch's. Take the clipping "
@@ -158,7 +156,7 @@ def _cause(term: core.Var, plan: Plan, graph: _Graph) -> str | None:
         if not (
             graph.is_backward(reader) or mark.ADDITION.is_on(reader) or id(reader) in plan.splits
         ):
-            return _worded("checked" if SKIP_SCOPE in _scopes(reader) else "read", reader)
+            return _worded("checked" if SKIP_SCOPE in jaxprs.scopes_of(reader) else "read", reader)
     if graph.is_step and term in graph.results:
         return _CAUSES["returned"]
 
@@ -185,7 +183,7 @@ def _holder_kind(var: core.Var, maker: Equation) -> str | None:
         return _CONTROL_FLOW[name]
     if name == "jit" and not jaxprs.is_plain_jit(maker):
         return "jit"
-    return "scan" if jaxprs.contains(maker, lambda x: x.primitive.name == "scan") else None
+    return "scan" if jaxprs.has_primitive(maker, {"scan"}) else None
 
 
 def _held_earlier(term: compat.Atom, maker: Equation, graph: _Graph) -> str | None:
@@ -193,7 +191,9 @@ def _held_earlier(term: compat.Atom, maker: Equation, graph: _Graph) -> str | No
     open_ends, seen = [maker], set[compat.Atom]()
     while open_ends:
         eqn = open_ends.pop()
-        if eqn.primitive.name in _CONTROL_FLOW or jaxprs.contains(eqn, _is_contraction):
+        if eqn.primitive.name in _CONTROL_FLOW or jaxprs.has_primitive(
+            eqn, primitives.CONTRACTIONS
+        ):
             continue
         for var in set(jaxprs.variables(eqn.invars)) - seen:
             seen.add(var)
@@ -210,19 +210,11 @@ def _size(atom: compat.Atom) -> int:
     return atom.aval.size
 
 
-def _is_contraction(eqn: Equation) -> bool:
-    return eqn.primitive.name.startswith(_CONTRACTIONS)
-
-
-def _scopes(eqn: Equation) -> str:
-    return str(eqn.source_info.name_stack)
-
-
 def _is_transposed(eqn: Equation) -> bool:
-    return "transpose(" in _scopes(eqn)
+    return "transpose(" in jaxprs.scopes_of(eqn)
 
 
 def _worded(kind: str, eqn: Equation) -> str:
     name = eqn.params["name"].lstrip("_") if eqn.primitive.name == "jit" else eqn.primitive.name
-    line = jaxprs.users_line(compat.lines_of(eqn))
+    line = jaxprs.users_line(jaxprs.lines_of(eqn))
     return _CAUSES[kind].format(name=name, where=f" at {line}" if line else "")

@@ -2,7 +2,7 @@
 
 No element-wise operation is safe in half precision for every input. Near 1, a sigmoid has no digits
 left for `1 - sigmoid(x)` or for its own slope, and a sum or a product of moderate values can pass
-float16's 65504. So these stay in float32, and `recompute` keeps them out of the residuals.
+float16's 65504. So these stay in float32, and segments.py keeps them out of the residuals.
 """
 
 import dataclasses
@@ -12,17 +12,15 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend import core
 
-from jaxaccum.base import compat
-from jaxaccum.base.compat import Atom, Equation, Jaxpr
-from jaxaccum.passes.segments import as_checkpoint
+from jaxaccum.base import jaxprs, primitives
+from jaxaccum.base.compat import Atom, Equation
+from jaxaccum.base.jaxprs import Scope, Values
 
 FULL_PRECISION_SCOPE = "jaxaccum_full_precision"
 HEAD_SCOPE = "jaxaccum_head"  # The products of `linear_cross_entropy`.
 DONE_SCOPE = "jaxaccum_autocast"  # Of two nested autocasts, the inner one decides.
 
-_PRODUCTS = "dot_general", "conv_general_dilated", "ragged_dot_general"
 _FLOATS = {"float32", "float16", "bfloat16"}
 # JAX's attention names these for operands in half precision, and means no more than the default.
 _PRESETS = jax.lax.DotAlgorithmPreset.BF16_BF16_F32, jax.lax.DotAlgorithmPreset.F16_F16_F32
@@ -35,7 +33,7 @@ class Policy(NamedTuple):
 
 
 def _is_in(scope: str, eqn: Equation) -> bool:
-    return scope in str(eqn.source_info.name_stack)
+    return scope in jaxprs.scopes_of(eqn)
 
 
 def stays_as_written(eqn: Equation) -> bool:
@@ -48,7 +46,9 @@ def _types(atoms: list[Atom]) -> set[str]:
 
 def is_cast(eqn: Equation, policy: Policy) -> bool:
     """Whether `eqn` is a matrix product or a convolution that the policy changes."""
-    if eqn.primitive.name not in _PRODUCTS or (policy.only_heads and not _is_in(HEAD_SCOPE, eqn)):
+    if eqn.primitive.name not in primitives.PRODUCTS or stays_as_written(eqn):
+        return False
+    if policy.only_heads and not _is_in(HEAD_SCOPE, eqn):
         return False
     operands, results = _types(eqn.invars[:2]), _types(eqn.outvars)
     # With half operands and a float32 result, the backward products would still be float32.
@@ -88,88 +88,79 @@ _HALVES = {jnp.dtype(jnp.float16), jnp.dtype(jnp.bfloat16)}
 
 @dataclasses.dataclass
 class Caster:
-    """Rewrites the products of one jaxpr, in their order."""
+    """Computes the products of one jaxpr, in their order. It knows atoms by their `id`."""
 
     dtype: np.dtype
+    # The jaxpr's inputs in the other half type, such as a layer's weights, also for their float32
+    # casts. Cast to `dtype` and kept for the backward pass, they would be a needless copy.
+    halves: dict[int, jax.Array]
     # For each value that has been cast, one entry for each product that may still share that cast.
-    spare: dict[int, list[Atom]] = dataclasses.field(default_factory=dict)
+    spare: dict[int, list[jax.Array]] = dataclasses.field(default_factory=dict)
     # The products' float32 results, and whether each is only a cast of a half-precision one.
-    results: dict[Atom, bool] = dataclasses.field(default_factory=dict)
+    results: list[jax.Array] = dataclasses.field(default_factory=list)
+    are_in_half: list[bool] = dataclasses.field(default_factory=list)
 
-    # The jaxpr's inputs in the other half type, such as a layer's weights, and their float32 casts.
-    # For each, the equations that make it from that input.
-    halves: dict[int, list[Equation]] = dataclasses.field(default_factory=dict)
-
-    def note_inputs(self, jaxpr: Jaxpr) -> None:
-        inputs = *jaxpr.constvars, *jaxpr.invars
-        other = _HALVES - {self.dtype}
-        self.halves = {id(x): [] for x in inputs if getattr(x.aval, "dtype", None) in other}
-        for eqn in jaxpr.eqns:
-            if eqn.primitive.name == "convert_element_type" and id(eqn.invars[0]) in self.halves:
-                self.halves[id(eqn.outvars[0])] = [*self.halves[id(eqn.invars[0])], eqn]
-
-    def rewrite(self, eqn: Equation) -> list[Equation]:
-        casts, recast, operands = [], list[Equation](), list(eqn.invars)
-        for position, atom in enumerate(eqn.invars[:2]):
-            if atom.aval.dtype == self.dtype:
-                continue
-            if id(atom) in self.halves:
-                operands[position] = self._half_like(atom)
-                recast += [*self.halves[id(atom)], _cast(eqn, atom, operands[position])]
-                continue
-            if not self.spare.get(id(atom)):  # By id, because a literal has no hash.
-                self.spare[id(atom)] = [self._half_like(atom)] * _PRODUCTS_PER_CAST
-                casts.append(_cast(eqn, atom, self.spare[id(atom)][0]))
-            operands[position] = self.spare[id(atom)].pop()
-
-        (result,), source = eqn.outvars, eqn.source_info
-        product = eqn.replace(
-            invars=operands,
-            params={**eqn.params, "precision": None, "preferred_element_type": self.dtype},
-            source_info=source.replace(name_stack=source.name_stack.extend(DONE_SCOPE)),
+    @classmethod
+    def of(cls, policy: Policy, start: Scope) -> "Caster":
+        other = set() if policy.is_recomputed else _HALVES - {policy.dtype}
+        inputs = start.values.items()
+        return cls(
+            policy.dtype, {id(v): x for v, x in inputs if getattr(v.aval, "dtype", 0) in other}
         )
-        half = self._half_like(result)
-        if result.aval.dtype == jnp.float32:
-            self.results[result] = not has_wide_result(eqn)
-        if has_wide_result(eqn):
-            core_part, after = _with_wide_result(product, half), []
-        else:
-            core_part, after = [product.replace(outvars=[half])], [_cast(eqn, half, result)]
-        if recast:  # Such a cast saves nothing. Kept for the backward pass, it would be a copy.
-            core_part = [
-                as_checkpoint([*{id(x): x for x in recast}.values(), *core_part], is_enforced=True)
-            ]
-        return [*casts, *core_part, *after]
 
-    def _half_like(self, atom: Atom) -> core.Var:
-        return core.Var(atom.aval.update(dtype=self.dtype, weak_type=False))
+    def note(self, eqn: Equation) -> None:
+        """Takes note of an equation that runs as written."""
+        widens = eqn.primitive.name == "convert_element_type" and _types(eqn.outvars) == {"float32"}
+        if widens and id(eqn.invars[0]) in self.halves:
+            self.halves[id(eqn.outvars[0])] = self.halves[id(eqn.invars[0])]
+
+    def product(self, eqn: Equation, operands: Values) -> jax.Array:
+        like, is_wide = eqn.outvars[0].aval, has_wide_result(eqn)
+
+        def multiply(*factors: jax.Array) -> jax.Array:
+            cast = [*(_cast(x, self.dtype) for x in factors), *operands[2:]]
+            half = _product(eqn, cast, self.dtype)
+            if is_wide:
+                return _with_derivative_of(_product(eqn, cast, like.dtype), half)
+            return half
+
+        if any(id(atom) in self.halves for atom in eqn.invars[:2]):
+            multiply = jax.checkpoint(multiply)
+        result = multiply(*map(self._factor, eqn.invars[:2], operands))
+        result = _cast(result, like.dtype, like.weak_type)
+        if like.dtype == jnp.float32:
+            self.results.append(result)
+            self.are_in_half.append(not is_wide)
+        return result
+
+    def _factor(self, atom: Atom, value: jax.Array) -> jax.Array:
+        if id(atom) in self.halves:
+            return self.halves[id(atom)]
+        if not self.spare.get(id(atom)):
+            self.spare[id(atom)] = [_cast(value, self.dtype)] * _PRODUCTS_PER_CAST
+        return self.spare[id(atom)].pop()
 
 
-def _cast(beside: Equation, source: Atom, target: Atom) -> Equation:
-    params = {"new_dtype": target.aval.dtype, "weak_type": target.aval.weak_type, "sharding": None}
-    return beside.replace(
-        primitive=jax.lax.convert_element_type_p, invars=[source], outvars=[target], params=params
+def _cast(x: jax.Array, dtype: np.dtype, weak_type: bool = False) -> jax.Array:
+    if (jax.typeof(x).dtype, jax.typeof(x).weak_type) == (dtype, weak_type):
+        return x
+    return jax.lax.convert_element_type_p.bind(
+        x, new_dtype=dtype, weak_type=weak_type, sharding=None
     )
 
 
-def _with_wide_result(product: Equation, half: Atom) -> list[Equation]:
-    """The value is the float32 product's, and the derivative the half-precision product's.
-
-    Otherwise the backward products would be float32. JAX drops the half-precision value as unused.
-    """
-    wide = core.Var(product.outvars[0].aval)
-    in_float32 = {**product.params, "preferred_element_type": np.dtype("float32")}
-    with product.ctx.manager:
-        call = compat.traced_call(_with_derivative_of, wide.aval, half.aval)
-    return [
-        product.replace(outvars=[wide], params=in_float32),
-        product.replace(outvars=[half]),
-        product.replace(primitive=call.primitive, params=call.params, invars=[wide, half]),
-    ]
+def _product(eqn: Equation, operands: Values, result_dtype: np.dtype) -> jax.Array:
+    params = eqn.params | {"precision": None, "preferred_element_type": result_dtype}
+    with jax.named_scope(DONE_SCOPE):
+        return jaxprs.as_written(eqn.replace(params=params), operands)[0]
 
 
 @jax.custom_jvp
 def _with_derivative_of(value: jax.Array, other: jax.Array) -> jax.Array:
+    """With a float32 product's own derivative, the backward products would be float32 too.
+
+    JAX drops the value of `other` as unused.
+    """
     return value
 
 

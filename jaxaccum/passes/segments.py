@@ -5,50 +5,54 @@ element-wise work on such a result goes into a `jax.checkpoint`, which changes n
 """
 
 import collections
+import functools
+from collections.abc import Sequence
 
 import jax
-import jax.numpy as jnp
 
-from jaxaccum.base import compat, jaxprs
-from jaxaccum.base.compat import Atom, Equation
-
-_KEEPING_NOTHING = {
-    *("add", "add_any", "sub", "neg", "convert_element_type", "copy", "stop_gradient", "pad"),
-    *("broadcast_in_dim", "concatenate", "reshape", "rev", "slice", "split", "squeeze"),
-    "transpose",
-}
-_CHEAP = _KEEPING_NOTHING | {
-    *("mul", "div", "abs", "sign", "max", "min", "clamp", "square", "integer_pow", "pow"),
-    *("exp", "exp2", "expm1", "log", "log1p", "sqrt", "rsqrt", "sin", "cos", "tanh", "logistic"),
-    *("erf", "erfc", "select_n", "eq", "ne", "lt", "le", "gt", "ge", "and", "or", "not"),
-}
-_CALLS = "jit", "custom_jvp_call"
+from jaxaccum.base import jaxprs, primitives
+from jaxaccum.base.compat import Atom, Equation, Jaxpr
+from jaxaccum.base.jaxprs import Program, Scope, Values
 
 
-def recomputing(
-    equations: list[Equation], results: list[Atom], products: dict[Atom, bool]
-) -> list[Equation]:
-    """The equations of a jaxpr with these `results`. `products` are those of its `Caster`."""
-    rewritten = dict(enumerate(equations))
+def run_recomputing(jaxpr: Jaxpr, are_in_half: list[bool]) -> Values:
+    """Runs a jaxpr whose last results are its products, each with a flag. Returns the others."""
+    equations, atoms = Program.of(jaxpr)
+    count = len(atoms) - len(are_in_half)
+    results, products = atoms[:count], dict(zip(atoms[count:], are_in_half))
+    segments, inside = {}, set()
     for last, positions in _stretches(equations, results, set(products)).items():
         stretch = [equations[position] for position in sorted(positions)]
         in_half = [products[var] for eqn in stretch for var in eqn.outvars if var in products]
         works = (eqn for eqn in stretch if eqn.outvars[0] not in products)
-        if in_half and any(eqn.primitive.name not in _KEEPING_NOTHING for eqn in works):
-            for position in positions - {last}:
-                del rewritten[position]
-            rewritten[last] = as_checkpoint(stretch, is_enforced=any(in_half))
-    return list(rewritten.values())
+        if in_half and any(eqn.primitive.name not in primitives.KEEPING_NOTHING for eqn in works):
+            segments[last] = Program(stretch, stretch[-1].outvars), any(in_half)
+            inside |= positions
+
+    scope = Scope.of(jaxpr, [])
+    for position, eqn in enumerate(equations):
+        if position in segments:
+            segment, is_enforced = segments[position]
+            # Unless it is enforced, XLA may reuse the forward pass's values. That suits attention
+            # scores, which are float32 anyway. They are here only because JAX would otherwise
+            # broadcast a scanned layer's mask to their size, and keep that for the whole loop.
+            run = functools.partial(jaxprs.run_segment, segment)
+            with jaxprs.located_at(eqn), eqn.ctx.manager:
+                values = jax.checkpoint(run, prevent_cse=is_enforced)(scope.read(segment.inputs))
+            scope.write(segment.results, values)
+        elif position not in inside:
+            scope.run([eqn])
+    return scope.read(results)
 
 
 def _is_cheap(eqn: Equation) -> bool:
-    if eqn.primitive.name not in _CALLS:
-        return eqn.primitive.name in _CHEAP
-    return all(_is_cheap(x) for body in compat.bodies_of(eqn) for x in compat.open_jaxpr(body).eqns)
+    if eqn.primitive.name not in ("jit", "custom_jvp_call"):
+        return eqn.primitive.name in primitives.CHEAP
+    return all(_is_cheap(x) for body in jaxprs.bodies_of(eqn) for x in Program.of(body).equations)
 
 
 def _stretches(
-    equations: list[Equation], results: list[Atom], products: set[Atom]
+    equations: Sequence[Equation], results: Sequence[Atom], products: set[Atom]
 ) -> dict[int, set[int]]:
     """Groups the cheap work that follows products, by the position of each group's last equation.
 
@@ -72,25 +76,3 @@ def _stretches(
         for var in jaxprs.variables(eqn.invars):
             readers[var].add(own)
     return stretches
-
-
-def as_checkpoint(stretch: list[Equation], *, is_enforced: bool) -> Equation:
-    """Unless it is enforced, XLA may reuse the forward pass's values.
-
-    That suits attention scores, which are float32 anyway. They are here only because JAX would
-    otherwise broadcast a scanned layer's mask to their size, and keep that for the whole loop.
-    """
-    made = {var for eqn in stretch for var in eqn.outvars}
-    read = (var for eqn in stretch for var in jaxprs.variables(eqn.invars))
-    inputs = list(dict.fromkeys(var for var in read if var not in made))
-
-    last = stretch[-1]
-    with last.ctx.manager:
-        stand_in = jax.checkpoint(
-            lambda *_: [jnp.zeros(())] * len(last.outvars), prevent_cse=is_enforced
-        )
-        call = compat.traced_call(stand_in, *[0.0] * len(inputs))
-    body = compat.replaced(call.params["jaxpr"], invars=inputs, outvars=last.outvars, eqns=stretch)
-    return last.replace(
-        primitive=call.primitive, params={**call.params, "jaxpr": body}, invars=inputs
-    )

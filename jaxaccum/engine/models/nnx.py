@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from jaxaccum.base import paths, randomness, trees
+from jaxaccum.base import paths, primitives, randomness, trees
 from jaxaccum.base.origins import Frame
 from jaxaccum.base.trees import PyTree
 from jaxaccum.core.buffer import clear_buffer
@@ -18,8 +18,6 @@ from jaxaccum.gradients.microbatched import Applied
 
 # What `Module.train` switches off.
 _INFERENCE_FLAGS = "use_running_average", "deterministic"
-# With these, a transformation takes a parameter apart and puts it together again.
-_MOVES = {"transpose", "reshape", "broadcast_in_dim", "squeeze", "copy", "sharding_constraint"}
 
 
 class Model(FunctionModel[Any]):
@@ -93,7 +91,8 @@ class Model(FunctionModel[Any]):
 
         frame = Frame(jax.make_jaxpr(params_after)(variables.params))
         for index, (name, result) in enumerate(zip(names, frame.results())):
-            if result.inputs() != {index} or not result.primitives() <= _MOVES:
+            # A transformation may take a parameter apart and put it together again.
+            if result.inputs() != {index} or not result.made_with() <= primitives.MOVING:
                 raise ValueError(
                     f"The model writes to its parameter {name!r} in the forward pass, as "
                     "SpectralNorm and WeightNorm do, but only the optimizer changes the Engine's "

@@ -1,0 +1,39 @@
+"""What we know of JAX's primitives, by their names. One that stands in no set runs as written."""
+
+# Those with bodies. Others that have some, such as linear solvers and kernels, are never entered.
+CHECKPOINT = "remat2"
+CALLS = {"jit", "closed_call", CHECKPOINT}  # One body takes their operands and gives their results.
+CUSTOM_RULES = {"custom_jvp_call", "custom_vjp_call"}
+CONTROL_FLOW = {"scan", "while", "cond"}
+WITH_BODIES = CALLS | CUSTOM_RULES | CONTROL_FLOW | {"shard_map"}
+
+PRODUCTS = {"dot_general", "conv_general_dilated", "ragged_dot_general"}
+# The result of these is a new array, whatever the size of their operands.
+CONTRACTIONS = PRODUCTS | {
+    *("reduce_sum", "reduce_max", "reduce_min", "reduce_prod", "reduce_window_sum"),
+    *("scatter", "scatter-add", "scatter-sub", "scatter-mul", "scatter-min", "scatter-max"),
+}
+
+# The result of these is their first operand in another type or place, or with other axes.
+HANDING_ON = {"convert_element_type", "copy", "name", "pvary", "reshard", "sharding_constraint"}
+RESHAPING = {"broadcast_in_dim", "reshape", "squeeze"}
+MOVING = RESHAPING | {"transpose", "copy", "sharding_constraint"}  # No element changes its bits.
+SELECTING = {"gather", "dynamic_slice"}  # All operands but the first are indices.
+
+SUMS = {"add", "add_any", "sub", "concatenate", "stack"}  # Linear in all operands together.
+LINEAR = HANDING_ON | RESHAPING | {"neg", "reduce_sum", "transpose", "slice"}  # In the first.
+
+# The backward pass of these needs no value of the forward pass.
+KEEPING_NOTHING = RESHAPING | {
+    *("add", "add_any", "sub", "neg", "convert_element_type", "copy", "stop_gradient", "pad"),
+    *("concatenate", "rev", "slice", "split", "transpose"),
+}
+# Element-wise work, which costs little to do again.
+CHEAP = KEEPING_NOTHING | {
+    *("mul", "div", "abs", "sign", "max", "min", "clamp", "square", "integer_pow", "pow"),
+    *("exp", "exp2", "expm1", "log", "log1p", "sqrt", "rsqrt", "sin", "cos", "tanh", "logistic"),
+    *("erf", "erfc", "select_n", "eq", "ne", "lt", "le", "gt", "ge", "and", "or", "not"),
+}
+
+DRAWS = {"random_bits", "random_split"}
+UNREPEATABLE = {"axis_index", "io_callback", "get"}  # What these give may differ without any input.
