@@ -96,3 +96,11 @@ def test_the_engine_with_its_hooks(form, tmp_path):
     assert (state.params, state.model_state) == (-5, {"mean": 1.375})
     assert engine.get_model(state)(jnp.ones(1)) == -3
     assert state.hook_states[2] == {"model_state": {"mean": (2.75 + 1.375) / 2}}
+
+
+def test_new_pickles_name_no_module_that_could_move():
+    tx = jaxaccum.GradientAccumulation(jaxaccum.in_bfloat16(optax.adam(0.1)), 2)
+    hooks = [jaxaccum.EMA(), jaxaccum.EarlyStopping()]
+    state = jaxaccum.Engine(jnp.multiply, tx, jnp.mean, hooks=hooks).init(jnp.ones(2, jnp.bfloat16))
+    stored = pickle.dumps((state, hooks, jaxaccum.report(state), jaxaccum.DynamicLossScale()))
+    assert b"jaxaccum" in stored and b"jaxaccum." not in stored
