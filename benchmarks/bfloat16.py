@@ -8,7 +8,8 @@ import numpy as np
 import optax
 
 import jaxaccum
-from benchmarks.harness import step_of, table
+from benchmarks.harness import table
+from benchmarks.training import step_of
 from jaxaccum.demo import model, text
 
 UPDATES, STEPS, ROWS, HELD_OUT = 600, 2, 4, 128
@@ -19,11 +20,11 @@ def held_out_loss(optimizer: Any, dtype: Any) -> float:
     loss_fn = lambda params, batch: model.loss_fn(optax.tree.cast(params, jnp.float32), batch)
     held_out, rows = np.split(text.paragraphs(64), [HELD_OUT])
     tx = jaxaccum.GradientAccumulation(optimizer, STEPS, buffer_dtype=dtype)
-    step = jax.jit(jaxaccum.fuse(step_of(tx, jax.grad(loss_fn))), donate_argnums=(0, 1))
+    step = jax.jit(jaxaccum.fuse(step_of(tx, loss_fn)), donate_argnums=(0, 1))
     params = optax.tree.cast(model.new_params(), dtype)
     state = tx.init(params)
     for batch in np.random.default_rng(0).choice(rows, (UPDATES * STEPS, ROWS)):
-        params, state = step(params, state, batch)
+        params, state, _ = step(params, state, batch)
     return float(jax.jit(loss_fn)(params, held_out))
 
 

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 
 import jaxaccum
-from benchmarks import workloads
+from benchmarks import training
 from benchmarks.harness import table
 
 GIB = 2**30
@@ -22,7 +22,7 @@ GIB = 2**30
 def engine_and_state(gib: int) -> tuple[jaxaccum.Engine, Any]:
     """The parameters, AdamW's two moments and the buffer take a quarter of the state each."""
     engine = jaxaccum.Engine(
-        lambda params, x: sum(w[0, 0] for w in params) * x, workloads.ours(steps=2), jnp.mean
+        lambda params, x: sum(w[0, 0] for w in params) * x, training.ours(steps=2), jnp.mean
     )
     return engine, jax.block_until_ready(engine.init([jnp.ones((2048, 2048 * gib))] * 16))
 

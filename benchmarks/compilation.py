@@ -6,8 +6,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from benchmarks.harness import step_of, table
-from benchmarks.workloads import multisteps, ours
+from benchmarks.harness import table
+from benchmarks.training import multisteps, ours, update_alone
 
 
 def compare(leaves: int, steps: int) -> list[Any]:
@@ -18,7 +18,7 @@ def compare(leaves: int, steps: int) -> list[Any]:
             state = tx.init(params)
             jax.clear_caches()
             start = time.perf_counter()
-            step = jax.jit(step_of(tx, lambda _, grads: grads), donate_argnums=(0, 1))
+            step = jax.jit(update_alone(tx), donate_argnums=(0, 1))
             step.lower(params, state, params).compile()
             times.append(time.perf_counter() - start)
     own, peer = map(min, seconds)

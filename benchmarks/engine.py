@@ -6,27 +6,19 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-import jax
 import jax.numpy as jnp
-import optax
 
 import jaxaccum
 from benchmarks import workloads
-from benchmarks.harness import floor, looping, race, table
+from benchmarks.harness import on_a_copy, race, table
+from benchmarks.training import FLOOR, ours, step_of
 from jaxaccum.demo import model
 
 
 def compare(
     name: str, engine: Any, state: Any, loss_fn: Any, weight_fn: Any, data: Any
 ) -> list[Any]:
-    tx, params = workloads.ours(), state.params
-
-    def step(params: Any, opt_state: Any, batch: Any) -> tuple[Any, Any]:
-        loss, grads = jax.value_and_grad(loss_fn)(params, batch)
-        updates, opt_state = tx.update(
-            grads, opt_state, params, weight=weight_fn(batch), value=loss
-        )
-        return optax.apply_updates(params, updates), opt_state
+    tx, params = ours(), state.params
 
     def fit() -> Any:
         nonlocal state
@@ -34,8 +26,8 @@ def compare(
         return state
 
     runners = {
-        "loop": looping(step, (params, tx.init(params)), data),
-        "floor": floor(jax.grad(loss_fn), params, data),
+        "loop": on_a_copy(step_of(tx, loss_fn, weight_fn=weight_fn), tx, params, data),
+        "floor": on_a_copy(step_of(FLOOR, loss_fn), FLOOR, params, data),
         "fit": fit,
     }
     ms = race(runners, rounds=11)
@@ -44,7 +36,7 @@ def compare(
 
 def mlp_engine() -> jaxaccum.Engine:
     return jaxaccum.Engine(
-        workloads.mlp_forward, workloads.ours(), workloads.squared_error, batch_fn=lambda x: (x, x)
+        workloads.mlp_forward, ours(), workloads.squared_error, batch_fn=lambda x: (x, x)
     )
 
 
@@ -52,7 +44,7 @@ def speed() -> Iterator[list[Any]]:
     loss_fn, params, batches = workloads.demo()
     engine = jaxaccum.Engine(
         model.logits,
-        workloads.ours(),
+        ours(),
         model.mean_token_loss,
         batch_fn=lambda batch: (batch[:, :-1], batch[:, 1:]),
         weight_fn=model.count_tokens,

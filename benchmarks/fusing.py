@@ -9,7 +9,8 @@ import jax.numpy as jnp
 
 import jaxaccum
 from benchmarks import workloads
-from benchmarks.harness import looping, race, step_of, table
+from benchmarks.harness import on_a_copy, race, table
+from benchmarks.training import ours, step_of
 
 
 def compiled(step: Callable[..., Any], *args: Any) -> tuple[float, int]:
@@ -21,12 +22,12 @@ def compiled(step: Callable[..., Any], *args: Any) -> tuple[float, int]:
 
 
 def compare(name: str, loss_fn: Any, params: Any, batches: list[Any], rounds: int) -> list[Any]:
-    tx = workloads.ours()
-    carry, unfused = (params, tx.init(params)), step_of(tx, jax.grad(loss_fn))
+    tx = ours()
+    carry, unfused = (params, tx.init(params)), step_of(tx, loss_fn)
     steps = {"fused": jaxaccum.fuse(unfused), "unfused": unfused}
     tries = [[compiled(step, *carry, batches[0]) for step in steps.values()] for _ in range(3)]
     (seconds, scratch), (peer_seconds, peer_scratch) = map(min, zip(*tries))
-    ms = race({name: looping(step, carry, batches) for name, step in steps.items()}, rounds)
+    ms = race({name: on_a_copy(step, tx, params, batches) for name, step in steps.items()}, rounds)
     return [name, ms["fused"] / ms["unfused"], seconds / peer_seconds, scratch / peer_scratch]
 
 

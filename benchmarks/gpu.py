@@ -3,7 +3,6 @@
 import argparse
 import concurrent.futures
 import dataclasses
-import functools
 import os
 import subprocess
 import sys
@@ -16,10 +15,20 @@ import numpy as np
 import optax
 
 import jaxaccum
-from benchmarks import workloads
 from benchmarks.decoders import Decoder, autocast_loss, count_tokens, engine_for, smollm2_1_7b
-from benchmarks.harness import STEPS, Runner, race, table
-from benchmarks.workloads import eight_bytes
+from benchmarks.harness import Runner, looping, race, table
+from benchmarks.training import (
+    FLOOR,
+    STEPS,
+    Step,
+    clipped,
+    eight_bytes,
+    multisteps,
+    optax_split,
+    our_split,
+    ours,
+    step_of,
+)
 
 GIB = 2**30
 USABLE = 0.95  # Of a card. The rest is left to the runtime.
@@ -28,7 +37,6 @@ FRACTION = "XLA_PYTHON_CLIENT_MEM_FRACTION"
 HALF = jnp.float16  # The only one that a T4 multiplies fast.
 REFERENCE = Decoder(HALF)
 LARGE = smollm2_1_7b(jnp.float32)  # It casts nothing itself.
-CLIPPED = optax.chain(optax.clip_by_global_norm(1.0), workloads.ADAMW)
 
 
 def random_params(model: Decoder) -> Any:
@@ -53,58 +61,30 @@ def whole(batches: list[Any]) -> Any:
     return jax.tree.map(lambda *rows: jnp.concatenate(rows), *batches)
 
 
-def stepping(step: Callable[..., Any], params: Any, state: Any, batches: list[Any]) -> Runner:
-    """A runner that returns the parameters. It holds no second copy of them, or of the state."""
-    jitted = jax.jit(step, donate_argnums=(0, 1))
-
-    def run() -> Any:
-        nonlocal params, state
-        for batch in batches:
-            params, state, _ = jitted(params, state, batch)
-        return params
-
-    return run
-
-
-def with_optax(tx: Any, grad_fn: Callable[..., Any], model: Decoder, batches: list[Any]) -> Runner:
-    def step(params: Any, state: Any, batch: Any) -> Any:
-        loss, grads = grad_fn(params, batch)
-        updates, state = tx.update(grads, state, params)
-        return optax.apply_updates(params, updates), state, loss
-
+def runner(tx: Any, step: Step, model: Decoder, batches: list[Any] | None = None) -> Runner:
     params = random_params(model)
-    return stepping(step, params, tx.init(params), batches)
+    return looping(step, params, tx.init(params), batches or window(model))
 
 
-def multisteps(model: Decoder, loss_fn: Any) -> Runner:
-    return with_optax(workloads.multisteps(), jax.value_and_grad(loss_fn), model, window(model))
+def with_optax(model: Decoder, loss_fn: Any, tx: Any = None) -> Runner:
+    tx = tx or multisteps()
+    return runner(tx, step_of(tx, loss_fn), model)
 
 
 def own_step(model: Decoder, loss_fn: Any, tx: Any = None, *, fused: bool = True) -> Runner:
-    tx = tx or workloads.ours()
-
-    def step(params: Any, state: Any, batch: Any) -> Any:
-        scaled = lambda params: jaxaccum.scale_loss(loss_fn(params, batch), state)
-        loss, grads = jax.value_and_grad(scaled)(params)
-        updates, state = tx.update(grads, state, params, weight=count_tokens(batch))
-        return optax.apply_updates(params, updates), state, loss
-
-    params = random_params(model)
-    return stepping(jaxaccum.fuse(step) if fused else step, params, tx.init(params), window(model))
+    tx = tx or ours()
+    step = step_of(tx, loss_fn, weight_fn=count_tokens)
+    return runner(tx, jaxaccum.fuse(step) if fused else step, model)
 
 
-def one_call(model: Decoder, *, ours: bool) -> Runner:
-    if ours:
-        grad_fn = jaxaccum.value_and_grad(
-            model.tiled_loss, microbatch_size=1, weight_fn=count_tokens
-        )
-    else:
-        grad_fn = optax.microbatch(jax.value_and_grad(model.tiled_loss), 1, microbatch_size=1)
-    return with_optax(CLIPPED, grad_fn, model, [whole(window(model))])
+def one_call(model: Decoder, loss_fn: Any, differentiate: Any, tx: Any = None) -> Runner:
+    """One update from the whole window."""
+    tx = tx or clipped()
+    return runner(tx, step_of(tx, loss_fn, differentiate), model, [whole(window(model))])
 
 
 def fit(model: Decoder, tx: Any = None, **options: Any) -> Runner:
-    engine = engine_for(model, tx or workloads.ours(), **options)
+    engine = engine_for(model, tx or ours(), **options)
     # From the host, because `init` copies what is on the device.
     state, batches = engine.init(jax.device_get(random_params(model))), window(model)
 
@@ -116,33 +96,22 @@ def fit(model: Decoder, tx: Any = None, **options: Any) -> Runner:
     return run
 
 
-def floor(model: Decoder) -> Runner:
-    """The gradient and one add, and never an update."""
-
-    def step(params: Any, total: Any, batch: Any) -> Any:
-        loss, grads = jax.value_and_grad(model.tiled_loss)(params, batch)
-        return params, optax.tree.add(total, grads), loss
-
-    params = random_params(model)
-    return stepping(step, params, optax.tree.zeros_like(params), window(model))
-
-
 PEER = "MultiSteps, tiled loss"
 WAYS: dict[str, Callable[[Decoder], Runner]] = {
-    PEER: lambda model: multisteps(model, model.tiled_loss),
-    "MultiSteps, plain loss": lambda model: multisteps(model, model.plain_loss),
+    PEER: lambda model: with_optax(model, model.tiled_loss),
+    "MultiSteps, plain loss": lambda model: with_optax(model, model.plain_loss),
     "A fused step, tiled loss": lambda model: own_step(model, model.tiled_loss),
     "A fused step, plain loss": lambda model: own_step(model, model.plain_loss),
     "An unfused step, plain loss": lambda model: own_step(model, model.plain_loss, fused=False),
     "fit, tiled loss": fit,
-    "value_and_grad, tiled loss": functools.partial(one_call, ours=True),
-    "optax.microbatch, tiled loss": functools.partial(one_call, ours=False),
-    "The floor, tiled loss": floor,
+    "value_and_grad, tiled loss": lambda model: one_call(model, model.tiled_loss, our_split),
+    "optax.microbatch, tiled loss": lambda model: one_call(model, model.tiled_loss, optax_split),
+    "The floor, tiled loss": lambda model: with_optax(model, model.tiled_loss, FLOOR),
 }
 LARGE_WAYS: dict[str, Callable[[Decoder], Runner]] = {
     "1.7B, a fused step": lambda model: own_step(model, autocast_loss(model, HALF), eight_bytes()),
     "1.7B, fit": lambda model: fit(model, eight_bytes(), autocast=HALF),
-    "1.7B, MultiSteps in bfloat16": lambda model: multisteps(model, autocast_loss(model, HALF)),
+    "1.7B, MultiSteps in bfloat16": lambda model: with_optax(model, autocast_loss(model, HALF)),
 }
 
 
@@ -195,15 +164,14 @@ def speed() -> None:
 def distance() -> None:
     """How far one update of SGD is from the large batch's, all in float32."""
     model, sgd = Decoder(jnp.float32, tokens=128), optax.sgd(1.0)
-    wrapped, batches = jaxaccum.GradientAccumulation(sgd, STEPS), window(model)
-    grad_fn = jax.value_and_grad(model.plain_loss)
+    wrapped = jaxaccum.GradientAccumulation(sgd, STEPS)
     ways = {
         "A fused step, tiled loss": lambda: own_step(model, model.tiled_loss, wrapped),
         "fit, tiled loss": lambda: fit(model, wrapped),
-        "MultiSteps": lambda: with_optax(optax.MultiSteps(sgd, STEPS), grad_fn, model, batches),
+        "MultiSteps": lambda: with_optax(model, model.plain_loss, optax.MultiSteps(sgd, STEPS)),
     }
     with jax.default_matmul_precision("highest"):
-        expected = with_optax(sgd, grad_fn, model, [whole(batches)])()
+        expected = one_call(model, model.plain_loss, jax.value_and_grad, sgd)()
         apart = lambda params: float(optax.tree.norm(optax.tree.sub(params, expected)))
         length = apart(random_params(model))
         rows = ([name, f"{apart(way()()) / length:.1e}"] for name, way in ways.items())

@@ -7,10 +7,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import optax
+
+from benchmarks.training import Step
 
 Runner = Callable[[], Any]
-STEPS = 8
 
 
 def race(runners: dict[str, Runner], rounds: int = 9) -> dict[str, float]:
@@ -24,35 +24,22 @@ def race(runners: dict[str, Runner], rounds: int = 9) -> dict[str, float]:
     return {name: 1e3 * statistics.median(seconds[2:]) for name, seconds in times.items()}
 
 
-def looping(step: Callable[..., Any], carry: tuple[Any, Any], batches: list[Any]) -> Runner:
-    """A runner that takes `step(params, state, batch)` over the batches, jitted and donating."""
-    jitted, carry = jax.jit(step, donate_argnums=(0, 1)), jax.tree.map(jnp.copy, carry)
+def looping(step: Step, params: Any, state: Any, batches: list[Any]) -> Runner:
+    """A runner that takes `step` over the batches. It donates both trees, and holds no copy."""
+    jitted = jax.jit(step, donate_argnums=(0, 1))
 
     def run() -> Any:
-        nonlocal carry
+        nonlocal params, state
         for batch in batches:
-            carry = jitted(*carry, batch)
-        return carry
+            params, state, _ = jitted(params, state, batch)
+        return params
 
     return run
 
 
-def step_of(tx: Any, grad_fn: Callable[..., Any]) -> Callable[..., Any]:
-    def step(params: Any, state: Any, batch: Any) -> tuple[Any, Any]:
-        updates, state = tx.update(grad_fn(params, batch), state, params)
-        return optax.apply_updates(params, updates), state
-
-    return step
-
-
-def training(tx: Any, grad_fn: Callable[..., Any], params: Any, batches: list[Any]) -> Runner:
-    return looping(step_of(tx, grad_fn), (params, tx.init(params)), batches)
-
-
-def floor(grad_fn: Callable[..., Any], params: Any, batches: list[Any]) -> Runner:
-    """What no accumulation can do without: the gradient and one add. It never updates."""
-    step = lambda params, total, batch: (params, optax.tree.add(total, grad_fn(params, batch)))
-    return looping(step, (params, optax.tree.zeros_like(params, jnp.float32)), batches)
+def on_a_copy(step: Step, tx: Any, params: Any, batches: list[Any]) -> Runner:
+    """For contenders that start from the same parameters."""
+    return looping(step, *jax.tree.map(jnp.copy, (params, tx.init(params))), batches)
 
 
 def table(header: list[str], rows: Iterable[list[Any]]) -> None:

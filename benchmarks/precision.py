@@ -4,11 +4,11 @@ from collections.abc import Iterator
 from typing import Any
 
 import jax
-import optax
 
 import jaxaccum
 from benchmarks import workloads
-from benchmarks.harness import looping, race, table
+from benchmarks.harness import on_a_copy, race, table
+from benchmarks.training import ours, step_of
 
 
 def memory() -> Iterator[list[Any]]:
@@ -30,14 +30,8 @@ def memory() -> Iterator[list[Any]]:
 
 def scale_cost() -> Iterator[list[Any]]:
     def runner(**options: Any) -> Any:
-        tx, params = workloads.ours(**options), workloads.mlp()
-
-        def step(params: Any, state: Any, x: jax.Array) -> tuple[Any, Any]:
-            scaled = lambda params: jaxaccum.scale_loss(workloads.mlp_loss(params, x), state)
-            updates, state = tx.update(jax.grad(scaled)(params), state, params)
-            return optax.apply_updates(params, updates), state
-
-        return looping(step, (params, tx.init(params)), workloads.mlp_batches(16))
+        tx, batches = ours(**options), workloads.mlp_batches(16)
+        return on_a_copy(step_of(tx, workloads.mlp_loss), tx, workloads.mlp(), batches)
 
     policies, scale = ("skip_window", "skip_microbatch"), jaxaccum.DynamicLossScale()
     runners = {policy: runner(loss_scale=scale, nonfinite=policy) for policy in policies}

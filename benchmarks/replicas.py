@@ -1,15 +1,16 @@
 """One all-reduce per window against one per micro-batch, between two processes."""
 
+import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import optax
 from jax.sharding import NamedSharding, PartitionSpec
 
 import jaxaccum
 from benchmarks import processes, workloads
-from benchmarks.harness import race, table, training
+from benchmarks.harness import on_a_copy, race, table
+from benchmarks.training import clipped, multisteps, on_each_replica, ours, step_of
 
 
 def compare(mesh: jax.sharding.Mesh, rows_each: int) -> list[Any]:
@@ -22,14 +23,15 @@ def compare(mesh: jax.sharding.Mesh, rows_each: int) -> list[Any]:
 
     params, rows = put(workloads.mlp(8, 512)), workloads.mlp_batches(size, 512)
     batches, whole = put(rows, "data"), put(jnp.concatenate(rows), "data")
-    grad = jax.grad(workloads.mlp_loss)
-    one_call = jaxaccum.value_and_grad(workloads.mlp_loss, microbatch_size=size, mesh=mesh)
-    deferred = jaxaccum.per_replica(grad, mesh)
-    bare = optax.chain(optax.clip_by_global_norm(1.0), workloads.ADAMW)
+
+    def runner(tx: Any, differentiate: Any, batches: list[Any]) -> Any:
+        return on_a_copy(step_of(tx, workloads.mlp_loss, differentiate), tx, params, batches)
+
+    one_call = functools.partial(jaxaccum.value_and_grad, microbatch_size=size, mesh=mesh)
     runners = {
-        "peer": training(workloads.multisteps(), grad, params, batches),
-        "transform": training(workloads.ours(mesh=mesh), deferred, params, batches),
-        "one call": training(bare, lambda *args: one_call(*args)[1], params, [whole]),
+        "peer": runner(multisteps(), jax.value_and_grad, batches),
+        "transform": runner(ours(mesh=mesh), on_each_replica(mesh), batches),
+        "one call": runner(clipped(), one_call, [whole]),
     }
     ms = race(runners, rounds=21)
     return [rows_each, ms["peer"], ms["peer"] / ms["transform"], ms["peer"] / ms["one call"]]

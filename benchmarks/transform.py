@@ -9,41 +9,40 @@ import optax
 
 import jaxaccum
 from benchmarks import workloads
-from benchmarks.harness import STEPS, floor, race, step_of, table, training
-from benchmarks.workloads import ADAMW, mlp, mlp_batches, multisteps, ours
-
-given = lambda params, grads: grads
+from benchmarks.harness import on_a_copy, race, table
+from benchmarks.training import ADAMW, FLOOR, STEPS, multisteps, ours, step_of, update_alone
+from benchmarks.workloads import mlp, mlp_batches
 
 
 def compare(
     name: str,
-    grad_fn: Any,
+    loss_fn: Any,
     params: Any,
     batches: list[Any],
     optimizer: Any = ADAMW,
     rounds: int = 9,
 ) -> list[Any]:
+    """Without a `loss_fn`, the batches are gradients."""
     steps = len(batches)
+    ways = {"ours": ours(optimizer, steps), "multisteps": multisteps(optimizer, steps)}
     runners = {
-        "ours": training(ours(optimizer, steps), grad_fn, params, batches),
-        "multisteps": training(multisteps(optimizer, steps), grad_fn, params, batches),
-        "floor": floor(grad_fn, params, batches),
+        way: on_a_copy(step_of(tx, loss_fn) if loss_fn else update_alone(tx), tx, params, batches)
+        for way, tx in {**ways, "floor": FLOOR}.items()
     }
     ms = race(runners, rounds)
     return [name, ms["ours"] / steps, ms["multisteps"] / ms["ours"], ms["ours"] / ms["floor"]]
 
 
 def speed() -> Iterator[list[Any]]:
-    grad, half = jax.grad(workloads.mlp_loss), jnp.bfloat16
-    yield compare("Clip and AdamW alone", given, mlp(), [mlp()] * STEPS)
-    yield compare("The same, steps=80", given, mlp(), [mlp()] * 80, rounds=3)
-    yield compare("MLP, 16 rows", grad, mlp(), mlp_batches(16))
-    yield compare("MLP, 256 rows", grad, mlp(), mlp_batches(256), rounds=5)
-    yield compare("MLP, 16 rows, bfloat16", grad, mlp(dtype=half), mlp_batches(16, dtype=half))
+    loss_fn, half = workloads.mlp_loss, jnp.bfloat16
+    yield compare("Clip and AdamW alone", None, mlp(), [mlp()] * STEPS)
+    yield compare("The same, steps=80", None, mlp(), [mlp()] * 80, rounds=3)
+    yield compare("MLP, 16 rows", loss_fn, mlp(), mlp_batches(16))
+    yield compare("MLP, 256 rows", loss_fn, mlp(), mlp_batches(256), rounds=5)
+    yield compare("MLP, 16 rows, bfloat16", loss_fn, mlp(dtype=half), mlp_batches(16, dtype=half))
     muon = optax.contrib.muon(1e-3)
-    yield compare("Muon, 32 rows", grad, mlp(8, 256), mlp_batches(32, 256), muon, rounds=21)
-    loss_fn, params, batches = workloads.demo()
-    yield compare("The demo's model", jax.grad(loss_fn), params, batches, rounds=31)
+    yield compare("Muon, 32 rows", loss_fn, mlp(8, 256), mlp_batches(32, 256), muon, rounds=21)
+    yield compare("The demo's model", *workloads.demo(), rounds=31)
 
 
 def scratch() -> Iterator[list[Any]]:
@@ -51,7 +50,7 @@ def scratch() -> Iterator[list[Any]]:
         params, row = mlp(dtype=dtype), []
         for wrap in jaxaccum.GradientAccumulation, optax.MultiSteps:
             tx = wrap(ADAMW, STEPS)
-            step = jax.jit(step_of(tx, given), donate_argnums=(0, 1))
+            step = jax.jit(update_alone(tx), donate_argnums=(0, 1))
             stats: Any = step.lower(params, tx.init(params), params).compile().memory_analysis()
             row.append(stats.temp_size_in_bytes / sum(x.nbytes for x in params))
         yield [jnp.dtype(dtype).name, *row]

@@ -5,13 +5,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 
-import jaxaccum
-from benchmarks.harness import STEPS
+from benchmarks.training import STEPS
 from jaxaccum.demo import model, text
-
-ADAMW = optax.adamw(1e-4)
 
 
 def normal(*shape: int, seed: int = 0, dtype: Any = jnp.float32) -> jax.Array:
@@ -43,17 +39,3 @@ def mlp_batches(rows: int, width: int = 1024, dtype: Any = jnp.float32) -> list[
 def demo() -> tuple[Any, Any, list[np.ndarray]]:
     """The demo's loss function, its parameters and one window of its micro-batches."""
     return model.loss_fn, model.new_params(), np.split(text.paragraphs(64)[: 4 * STEPS], STEPS)
-
-
-def ours(optimizer: Any = ADAMW, steps: int = STEPS, **options: Any) -> Any:
-    return jaxaccum.GradientAccumulation(optimizer, steps, clip_norm=1.0, **options)
-
-
-def multisteps(optimizer: Any = ADAMW, steps: int = STEPS) -> Any:
-    return optax.MultiSteps(optax.chain(optax.clip_by_global_norm(1.0), optimizer), steps)
-
-
-def eight_bytes() -> Any:
-    """The transform for bfloat16 parameters, with the loss scale that a T4 needs."""
-    scale = jaxaccum.DynamicLossScale()
-    return ours(jaxaccum.in_bfloat16(ADAMW), buffer_dtype=jnp.bfloat16, loss_scale=scale)

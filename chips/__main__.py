@@ -13,29 +13,35 @@ import jaxaccum
 from benchmarks import decoders
 from benchmarks.decoders import Decoder
 from benchmarks.harness import table
-from benchmarks.workloads import eight_bytes
+from benchmarks.training import (
+    eight_bytes,
+    multisteps,
+    optax_split,
+    our_split,
+    ours,
+)
 from chips import limits, steps
 from chips.compilers import CHIPS, GIB, Chip
 
 
-def row(work: str, ours: steps.Need, peer: steps.Need) -> list[str]:
-    cells = (f"{need.total / GIB:.2f} ({need.overhead:.2f})" for need in (ours, peer))
+def row(work: str, own: steps.Need, peer: steps.Need) -> list[str]:
+    cells = (f"{need.total / GIB:.2f} ({need.overhead:.2f})" for need in (own, peer))
     return [work, *cells]
 
 
 def steps_of(chip: Chip, model: Decoder) -> Iterator[list[str]]:
-    alone = (steps.update_alone(chip, tx, model) for tx in (steps.ours(), steps.MULTISTEPS))
+    alone = (steps.update_alone(chip, tx, model) for tx in (ours(), multisteps()))
     yield row("The update alone", *alone)
-    plain, tiled = (steps.whole_step(chip, steps.MULTISTEPS, model, tiled=x) for x in (False, True))
-    own_step = functools.partial(steps.whole_step, chip, steps.ours(), model)
+    plain, tiled = (steps.whole_step(chip, multisteps(), model, tiled=x) for x in (False, True))
+    own_step = functools.partial(steps.whole_step, chip, ours(), model)
     yield row("An unfused step, plain loss", own_step(), plain)
     yield row("A fused step, plain loss", own_step(fused=True), plain)
     yield row("A fused step, tiled loss", own_step(fused=True, tiled=True), tiled)
     for name, loss_fn in ("plain", model.plain_loss), ("tiled", model.tiled_loss):
         yield row(
             f"value_and_grad, {name} loss",
-            steps.whole_batch(chip, steps.our_split, model, loss_fn),
-            steps.whole_batch(chip, steps.optax_split, model, loss_fn),
+            steps.whole_batch(chip, our_split, model, loss_fn),
+            steps.whole_batch(chip, optax_split, model, loss_fn),
         )
     yield row("fit, tiled loss", steps.fit(chip, model), tiled)
 
@@ -87,13 +93,10 @@ def lora(chip: Chip) -> None:
 
 def remedies(chip: Chip) -> None:
     """Each row adds one remedy to those above it."""
-    model, tx = Decoder(jnp.float32, rematerialised=False), steps.ours()
+    model, tx = Decoder(jnp.float32, rematerialised=False), ours()
 
     def gib(tx: Any, loss_fn: Any, model: Decoder, fused: bool = True) -> float:
-        grad_fn = jax.value_and_grad(loss_fn)
-        return (
-            steps.training_step(chip, tx, grad_fn, model.params, model.batch(1), fused).total / GIB
-        )
+        return steps.micro_step(chip, tx, model, loss_fn, fused=fused).total / GIB
 
     def rows() -> Iterator[list[object]]:
         yield ["One row at a time", gib(tx, model.plain_loss, model, fused=False)]
@@ -103,7 +106,7 @@ def remedies(chip: Chip) -> None:
         yield ["linear_cross_entropy", gib(tx, again.tiled_loss, again)]
         half = jaxaccum.autocast(again.tiled_loss, chip.half)
         yield ["autocast", gib(tx, half, again)]
-        yield ["A bfloat16 buffer", gib(steps.ours(buffer_dtype=jnp.bfloat16), half, again)]
+        yield ["A bfloat16 buffer", gib(ours(buffer_dtype=jnp.bfloat16), half, again)]
         narrow = dataclasses.replace(again, dtype=jnp.bfloat16)
         yield ["in_bfloat16", gib(eight_bytes(), half, narrow)]
         adapted = Decoder(chip.half, chip.half, lora_rank=16)
@@ -119,10 +122,10 @@ def bfloat16(chip: Chip) -> None:
         "A fused step": lambda: steps.under_autocast(chip, tx, model, fused=True),
         "fit": lambda: steps.fit(chip, model, tx=tx),
         "MultiSteps, bfloat16": lambda: steps.under_autocast(
-            chip, steps.MULTISTEPS, model, fused=False
+            chip, multisteps(), model, fused=False
         ),
         "MultiSteps, float32": lambda: steps.under_autocast(
-            chip, steps.MULTISTEPS, in_float32, fused=False
+            chip, multisteps(), in_float32, fused=False
         ),
     }
 

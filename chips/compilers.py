@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax.experimental import topologies
 from jax.sharding import Sharding
 
+from jaxaccum.base import compat
 from jaxaccum.diagnostics.memory import compiled_bytes
 
 GIB = 2**30
@@ -111,9 +112,7 @@ def placed(tree: Any, sharding: Sharding) -> Any:
 
 
 def on_one(chip: Chip, tree: Any) -> Any:
-    # JAX 0.12 deprecates the class in favour of the function.
-    single: Any = getattr(jax.sharding, "make_single_device_sharding", None)
-    return placed(tree, (single or jax.sharding.SingleDeviceSharding)(chip.devices[0]))
+    return placed(tree, compat.single_device_sharding(chip.devices[0]))
 
 
 def compile_for(chip: Chip, fn: Callable[..., Any], *args: Any, donated: int = 0) -> Plan:
@@ -124,8 +123,7 @@ def compile_for(chip: Chip, fn: Callable[..., Any], *args: Any, donated: int = 0
 def compile_lowered(chip: Chip, lowered: jax.stages.Lowered) -> Plan:
     with tempfile.TemporaryDirectory() as folder:
         options: dict[str, Any] = {}
-        # JAX 0.7.2 gives no HLO for an absent GPU, and wants a real A100 to tune Triton's products.
-        dumps = chip.gpu_figures is not None and jax.__version_info__ < (0, 8)
+        dumps = chip.gpu_figures is not None and not compat.DESCRIBES_ABSENT_GPUS
         if dumps:
             options = {"xla_dump_to": folder, "xla_gpu_enable_triton_gemm": False}
         compiled = lowered.compile(options)

@@ -9,7 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from benchmarks.decoders import Decoder
-from benchmarks.workloads import eight_bytes
+from benchmarks.training import (
+    eight_bytes,
+    multisteps,
+    ours,
+)
 from chips import steps
 from chips.compilers import Chip
 
@@ -18,21 +22,19 @@ TOKENS_PER_STEP = 512
 Way = Callable[[Chip, Decoder], int]
 WAYS: dict[str, Way] = {
     "A fused step, tiled loss": lambda chip, model: (
-        steps.whole_step(chip, steps.ours(), model, tiled=True, fused=True).total
+        steps.whole_step(chip, ours(), model, tiled=True, fused=True).total
     ),
     "fit, tiled loss": steps.accumulating,
     "A fused step in bfloat16, tiled loss": lambda chip, model: (
         steps.under_autocast(chip, eight_bytes(), _in_bfloat16(model), fused=True).total
     ),
     "MultiSteps in bfloat16, tiled loss": lambda chip, model: (
-        steps.under_autocast(chip, steps.MULTISTEPS, _in_bfloat16(model), fused=False).total
+        steps.under_autocast(chip, multisteps(), _in_bfloat16(model), fused=False).total
     ),
     "MultiSteps, tiled loss": lambda chip, model: (
-        steps.whole_step(chip, steps.MULTISTEPS, model, tiled=True).total
+        steps.whole_step(chip, multisteps(), model, tiled=True).total
     ),
-    "MultiSteps, plain loss": lambda chip, model: (
-        steps.whole_step(chip, steps.MULTISTEPS, model).total
-    ),
+    "MultiSteps, plain loss": lambda chip, model: steps.whole_step(chip, multisteps(), model).total,
 }
 
 

@@ -8,16 +8,12 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 
 import jaxaccum
-from benchmarks.decoders import Decoder, autocast_loss, count_tokens, engine_for, size_of
+from benchmarks import training
+from benchmarks.decoders import Decoder, autocast_loss, engine_for, size_of
+from benchmarks.training import STEPS, Loss, Step, clipped, on_each_replica, ours, step_of
 from chips.compilers import Chip, Plan, compile_for, compile_lowered, on_one, placed
-
-STEPS = 8
-ADAMW = optax.adamw(1e-3)
-CLIPPED = optax.chain(optax.clip_by_global_norm(1.0), ADAMW)
-MULTISTEPS = optax.MultiSteps(CLIPPED, STEPS)
 
 
 class Need(NamedTuple):
@@ -26,63 +22,45 @@ class Need(NamedTuple):
     hlo: str
 
 
-def ours(optimizer: Any = ADAMW, **options: Any) -> Any:
-    return jaxaccum.GradientAccumulation(optimizer, STEPS, **{"clip_norm": 1.0, **options})
-
-
 def overhead(total: int, params: Any) -> float:
     """What `total` holds beside the parameters, two moments like them and one float32 sum."""
     float32_sum = jnp.float32(0).nbytes * sum(x.size for x in jax.tree.leaves(params))
     return (total - float32_sum) / size_of(params) - 3
 
 
-def training_step(
-    chip: Chip, tx: Any, grad_fn: Callable[..., Any], params: Any, batch: Any, fused: bool = False
-) -> Need:
-    """`grad_fn` returns the loss too, or the compiler would drop a part of the forward pass."""
-
-    def step(params: Any, state: Any, batch: Any) -> tuple[Any, Any, Any]:
-        loss, grads = grad_fn(params, batch)
-        updates, state = tx.update(grads, state, params)
-        return optax.apply_updates(params, updates), state, loss
-
+def need_of(chip: Chip, tx: Any, step: Step, params: Any, batch: Any) -> Need:
     args = on_one(chip, (params, jax.eval_shape(tx.init, params), batch))
-    plan = compile_for(chip, jaxaccum.fuse(step) if fused else step, *args, donated=2)
+    plan = compile_for(chip, step, *args, donated=2)
     return Need(plan.total, overhead(plan.total, params), plan.hlo)
 
 
 def update_alone(chip: Chip, tx: Any, model: Decoder) -> Need:
     """The step from a gradient that is given, and so is not counted as overhead."""
-    need = training_step(chip, tx, lambda _, grads: (None, grads), model.params, model.params)
+    need = need_of(chip, tx, training.update_alone(tx), model.params, model.params)
     return need._replace(overhead=need.overhead - 1)
+
+
+def micro_step(chip: Chip, tx: Any, model: Decoder, loss_fn: Loss, *, fused: bool) -> Need:
+    """One micro-step on one row."""
+    step = step_of(tx, loss_fn)
+    return need_of(chip, tx, jaxaccum.fuse(step) if fused else step, model.params, model.batch(1))
 
 
 def whole_step(
     chip: Chip, tx: Any, model: Decoder, *, tiled: bool = False, fused: bool = False
 ) -> Need:
-    """One micro-step on one row."""
-    loss_fn = model.tiled_loss if tiled else model.plain_loss
-    grad_fn = jax.value_and_grad(loss_fn)
-    return training_step(chip, tx, grad_fn, model.params, model.batch(1), fused)
-
-
-def whole_batch(chip: Chip, split: Callable[..., Any], model: Decoder, loss_fn: Any) -> Need:
-    """One update from a batch that `split(loss_fn)` computes one row at a time."""
-    return training_step(chip, CLIPPED, split(loss_fn), model.params, model.batch(STEPS))
-
-
-def our_split(loss_fn: Any) -> Any:
-    return jaxaccum.value_and_grad(loss_fn, microbatch_size=1, weight_fn=count_tokens)
-
-
-def optax_split(loss_fn: Any) -> Any:
-    return optax.microbatch(jax.value_and_grad(loss_fn), argnums=1, microbatch_size=1)
+    return micro_step(chip, tx, model, model.tiled_loss if tiled else model.plain_loss, fused=fused)
 
 
 def under_autocast(chip: Chip, tx: Any, model: Decoder, *, fused: bool) -> Need:
-    """One micro-step with the tiled loss, for a model that casts nothing itself."""
-    loss_fn = autocast_loss(model, chip.half)
-    return training_step(chip, tx, jax.value_and_grad(loss_fn), model.params, model.batch(1), fused)
+    """With the tiled loss, for a model that casts nothing itself."""
+    return micro_step(chip, tx, model, autocast_loss(model, chip.half), fused=fused)
+
+
+def whole_batch(chip: Chip, split: Callable[[Loss], Any], model: Decoder, loss_fn: Loss) -> Need:
+    """One update from a batch that `split(loss_fn)` computes one row at a time."""
+    tx = clipped()
+    return need_of(chip, tx, step_of(tx, loss_fn, split), model.params, model.batch(STEPS))
 
 
 def colab_engine(
@@ -128,13 +106,9 @@ def on_all(chip: Chip, model: Decoder, *, split: bool, fused: bool = True) -> Sh
     state = engine.init(placed(model.params, jax.NamedSharding(mesh, jax.P())))
     batch = placed(model.batch(mesh.size), jax.NamedSharding(mesh, jax.P("data")))
 
-    def step(params: Any, state: Any, batch: Any) -> tuple[Any, Any]:
-        grads = jaxaccum.per_replica(jax.grad(model.tiled_loss), mesh)(params, batch)
-        updates, state = tx.update(grads, state, params)
-        return optax.apply_updates(params, updates), state
-
     lowered = engine._programs.lowered_for_fit(state, batch)
     if fused:
+        step = step_of(tx, model.tiled_loss, on_each_replica(mesh))
         jitted = jax.jit(jaxaccum.fuse(step), donate_argnums=(0, 1))
         lowered["fused"] = jitted.lower(state.params, state.opt_state, batch)
     leaves = jax.tree.leaves((state.params, state.opt_state))

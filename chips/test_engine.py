@@ -7,6 +7,9 @@ from hlo import waits
 
 import jaxaccum
 from benchmarks.decoders import Decoder, size_of, with_lora
+from benchmarks.training import (
+    ours,
+)
 from chips import steps
 from chips.compilers import compile_for, compile_lowered, on_one
 
@@ -37,7 +40,7 @@ def test_a_frozen_base_is_not_copied(chip):
 @pytest.mark.only("T4")
 def test_a_bfloat16_buffer_is_added_to_in_place(chip):
     model = Decoder(chip.half)
-    tx = steps.ours(loss_scale=jaxaccum.DynamicLossScale(), buffer_dtype=jnp.bfloat16)
+    tx = ours(loss_scale=jaxaccum.DynamicLossScale(), buffer_dtype=jnp.bfloat16)
     engine = steps.colab_engine(model, tx=tx)
     lowered = engine._programs.lowered_for_fit(*steps.engine_arguments(chip, engine, model))
     # The buffer saves 0.5, but the tied embedding's terms are first summed in float32, for 0.26.
@@ -73,7 +76,7 @@ def test_a_scanned_bfloat16_base_is_not_kept_again_in_float16(chip, widens):
 
     engine = jaxaccum.Engine(
         lambda params, x: jax.lax.scan(layer, x, params)[0],
-        steps.ours(),
+        ours(),
         jnp.mean,
         autocast=jnp.float16,
         frozen=[True, False, False],

@@ -4,28 +4,34 @@ import jax
 import pytest
 from hlo import kernels_in
 
+import jaxaccum
 from benchmarks.decoders import Decoder
+from benchmarks.training import (
+    multisteps,
+    ours,
+    step_of,
+)
 from chips import steps
 
 pytestmark = pytest.mark.filterwarnings("error:fuse")
 
 
 def test_with_the_tiled_loss_it_holds_no_gradient(chip):
-    need = steps.whole_step(chip, steps.ours(), Decoder(chip.half), tiled=True, fused=True)
+    need = steps.whole_step(chip, ours(), Decoder(chip.half), tiled=True, fused=True)
     assert need.overhead <= (1.1 if chip.name == "v5e" else 0.45)
 
 
 @pytest.mark.only("T4", "A100")
 def test_with_the_plain_loss_it_needs_no_more_than_multisteps(chip):
     model = Decoder(chip.half)
-    fused = steps.whole_step(chip, steps.ours(), model, fused=True)
-    assert fused.total <= steps.whole_step(chip, steps.MULTISTEPS, model).total
+    fused = steps.whole_step(chip, ours(), model, fused=True)
+    assert fused.total <= steps.whole_step(chip, multisteps(), model).total
 
 
 @pytest.mark.only("T4")
 def test_an_open_window_makes_no_needless_pass_over_memory(chip):
     model = Decoder(chip.half)
-    hlo = steps.whole_step(chip, steps.ours(), model, tiled=True, fused=True).hlo
+    hlo = steps.whole_step(chip, ours(), model, tiled=True, fused=True).hlo
     kernels = [op for op in kernels_in(hlo) if not op.in_branch]
 
     def writing(*shape):
@@ -45,6 +51,6 @@ def test_an_open_window_makes_no_needless_pass_over_memory(chip):
 def test_a_dpo_step_holds_neither_the_logits_nor_a_gradient(chip):
     model = Decoder(chip.half, tokens=1024)
     batch = {**model.batch(2), "reference": jax.ShapeDtypeStruct((2,), "float32")}
-    grad_fn = jax.value_and_grad(model.dpo_loss)
-    need = steps.training_step(chip, steps.ours(), grad_fn, model.params, batch, fused=True)
+    tx = ours()
+    need = steps.need_of(chip, tx, jaxaccum.fuse(step_of(tx, model.dpo_loss)), model.params, batch)
     assert need.overhead <= 0.5

@@ -1,11 +1,16 @@
 """The memory of the transform under the chips' compilers."""
 
+import jax
 import jax.numpy as jnp
 import pytest
 from hlo import operations, waits
 
 import jaxaccum
 from benchmarks.decoders import Decoder
+from benchmarks.training import (
+    multisteps,
+    ours,
+)
 from chips import steps
 
 SCALE = jaxaccum.DynamicLossScale()
@@ -21,7 +26,7 @@ SETTINGS = {
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
 @pytest.mark.parametrize("settings", SETTINGS)
 def test_the_update_alone_needs_no_scratch_no_copy_and_one_wait(chip, settings, dtype):
-    need = steps.update_alone(chip, steps.ours(**SETTINGS[settings]), Decoder(chip.half, dtype))
+    need = steps.update_alone(chip, ours(**SETTINGS[settings]), Decoder(chip.half, dtype))
     assert need.overhead <= 0.1
     # S(1) is a TPU's on-chip memory, into which it fetches operands ahead of their use.
     idle = [op for op in operations(need.hlo) if not op.in_branch and "S(1)" not in op.text]
@@ -30,12 +35,12 @@ def test_the_update_alone_needs_no_scratch_no_copy_and_one_wait(chip, settings, 
 
 
 def test_rounding_a_bfloat16_buffer_needs_no_scratch(chip):
-    need = steps.update_alone(chip, steps.ours(buffer_dtype=jnp.bfloat16), Decoder(chip.half))
+    need = steps.update_alone(chip, ours(buffer_dtype=jnp.bfloat16), Decoder(chip.half))
     assert need.overhead <= -0.5 + 0.1  # The buffer is half of the sum that overhead allows for.
 
 
 def test_the_whole_step_needs_about_what_multisteps_does(chip):
     # The compilers schedule by the sizes that they see, so only the full model shows this.
     model = Decoder(chip.half)
-    ours, peer = (steps.whole_step(chip, tx, model) for tx in (steps.ours(), steps.MULTISTEPS))
-    assert ours.total <= 1.1 * peer.total
+    own, peer = (steps.whole_step(chip, tx, model) for tx in (ours(), multisteps()))
+    assert own.total <= (1.1 if jax.__version_info__ < (0, 11) else 1.01) * peer.total
