@@ -13,8 +13,9 @@ import jaxaccum
 PAGE = pathlib.Path(__file__).with_name("api.md")
 INTRODUCTION = """# API
 
-Every public name is in `jaxaccum` itself, and keeps working in later versions. Its submodules are
-private. This page is made from the docstrings, by `make docs`. The examples assume
+Every public name is in `jaxaccum` itself, and its submodules are private.
+[The changelog](../CHANGELOG.md) has the upgrade step for whatever changes.
+This page is made from the docstrings, by `make docs`. The examples assume
 `import jax, jax.numpy as jnp, optax, jaxaccum`. A bad argument raises a `TypeError` or a
 `ValueError` that names it, and each entry lists the other errors."""
 SUBJECTS = {

@@ -1,4 +1,4 @@
-"""A folder of numbered checkpoints: listing it, claiming it for a run, and thinning it out."""
+"""A folder of numbered checkpoints: its errors, listing it, claiming it and thinning it out."""
 
 import contextlib
 import os

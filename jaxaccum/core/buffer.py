@@ -1,4 +1,4 @@
-"""The gradient buffer: make it, check what goes into it, measure it, clear it."""
+"""The gradient buffer: making it, checking what goes into it, measuring it and clearing it."""
 
 import functools
 from typing import NamedTuple

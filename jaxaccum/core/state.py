@@ -1,4 +1,4 @@
-"""The transform's state, and how to find it inside a larger one."""
+"""The transform's state: finding it in a larger one, its report, and moving it between meshes."""
 
 from typing import NamedTuple
 

@@ -1,4 +1,8 @@
-"""`windows`, which cuts a loader into windows for a loop of the user's own."""
+"""Cutting a loader's epochs into windows, for `fit` and for a loop of the user's own.
+
+One rule holds for the batches that do not fill an epoch's last window. `"flush"` closes a short
+window with them, `"drop"` leaves them out, and `"carry"` lets the next epoch fill it.
+"""
 
 import array
 import collections

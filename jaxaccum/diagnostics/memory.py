@@ -1,4 +1,4 @@
-"""`suggest_microbatch_size`: the largest micro-batch that fits, found by compiling."""
+"""What a compiled program needs: its largest temporaries, and the largest micro-batch that fits."""
 
 import functools
 import math

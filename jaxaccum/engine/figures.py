@@ -1,4 +1,4 @@
-"""From the totals of batches to the figures that users read."""
+"""From the totals of batches to the figures that users read, and which way each one improves."""
 
 import collections
 import dataclasses

@@ -1,4 +1,4 @@
-"""The Engine's first state, which shares the frozen parameters and has copies of the rest."""
+"""Making the Engine's first state, and loading and exporting what training changes of it."""
 
 import functools
 from collections.abc import Callable, Mapping

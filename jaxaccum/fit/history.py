@@ -152,6 +152,12 @@ class _Unread(NamedTuple):
 
 @dataclasses.dataclass(kw_only=True)
 class LogReader:
+    """Brings the logs of closed windows from the device into the history, the bar and the callback.
+
+    It reads a window's logs once they are ready. It waits for them only when that window could be
+    the one after which the run must stop, evaluate or save, so that the host can launch work ahead.
+    """
+
     progress: Progress
     bar: Bar
     callback: Callable[[Record], object] | None
@@ -270,7 +276,10 @@ class LogReader:
 
 
 class Packer:
-    """Makes a gzip file with a line of JSON for each stretch of records, by column."""
+    """Makes a gzip file with a line of JSON for each stretch of records, by column.
+
+    A record is encoded only a few times, however often the history is saved.
+    """
 
     def __init__(self) -> None:
         self.settled, self.records = b"", 0

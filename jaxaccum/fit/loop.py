@@ -288,8 +288,9 @@ class Run:
         self.reader.salvage()
         if "RESOURCE_EXHAUSTED" in str(error):
             error.add_note(
-                "print(engine.memory(state, batch)) shows what takes the memory, and jaxaccum's "
-                "docs/memory.md has the remedies."
+                "print(engine.memory(state, batch)) shows what takes the memory. Try, in this "
+                "order, fewer rows with more steps, jax.checkpoint around each block, "
+                "linear_cross_entropy, autocast=, and a bfloat16 buffer or parameters."
             )
         if is_lost(self.state):
             latest = self.saver.latest()

@@ -1,4 +1,4 @@
-"""The checkpoints of one run of `fit`: when it saves, and what it keeps."""
+"""The checkpoints of one run of `fit`: when it saves, what it keeps, and its progress as JSON."""
 
 import contextlib
 import logging

@@ -3,6 +3,8 @@
 A masked mean is a sum, divided by a scalar that depends on the batch. This follows the loss back
 through sums and factors to such divisors. If it is one quotient, and the divisor is itself a sum
 over the batch, then that sum is the *count* by which micro-batches must be weighed.
+
+All of it happens while tracing. A compiled step gets only the count that its loss computes anyway.
 """
 
 import dataclasses

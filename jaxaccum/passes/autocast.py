@@ -1,6 +1,7 @@
 """`autocast`: mixed precision chosen per operation, with no change to the model.
 
 The function is traced, and its jaxpr is run with the products cast, inside all its calls and loops.
+Each result is cast back, so every variable keeps its type, and XLA removes the casts that cancel.
 """
 
 import functools

@@ -20,8 +20,10 @@ def adapt(model: object, frozen: Frozen, *, switch_modes: bool) -> FunctionModel
             return importlib.import_module(f"{__name__}.{adapter}").Model(model, modes)
     if arguments.is_from(model, "keras", "Layer"):
         raise TypeError(
-            "A Keras model holds its own variables. Give the Engine a function that calls its "
-            "stateless_call, as the recipe in jaxaccum's docs/keras.md does."
+            "A Keras model holds its own variables. Give the Engine a function of "
+            "(params, x, *, state, training) that returns model.stateless_call(params, state, x, "
+            "training=training), and give init the values of its trainable_variables, and as "
+            "model_state those of its non_trainable_variables."
         )
     if isinstance(model, type) or not callable(model):
         raise TypeError(
