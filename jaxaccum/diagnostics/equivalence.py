@@ -17,6 +17,10 @@ from jaxaccum.gradients.terms import value_of
 from jaxaccum.gradients.value_and_grad import LossFn, LossFunction, value_and_grad
 from jaxaccum.parallel import batches
 
+_PASS_THE_COUNT = (
+    "That holds for the Engine and value_and_grad, which weigh by what this loss divides by. In a "
+    "step of your own, pass that count to update as weight=, or the update will be wrong."
+)
 _ADVICE = {
     "nonfinite": "The large batch's own gradient is not finite. Mend the loss or the data first.",
     "random": (
@@ -56,6 +60,8 @@ class Equivalence:
         worst_leaves: The paths that add most to the distance, each with its own relative error.
         cause: `None` if they agree. Otherwise the likely reason: `"weights"`, `"summed"`,
             `"coupled"`, `"random"`, `"rounding"` or `"nonfinite"`.
+        needs_count: Whether they agree only because the loss's own count was taken as the weight.
+            A step of your own must then pass that count as `weight=`.
 
     Example:
         >>> verdict = jaxaccum.check_equivalence(lambda w, x: jnp.mean(w * x), 1.0, jnp.arange(8.0))
@@ -68,6 +74,7 @@ class Equivalence:
     tolerance: float
     worst_leaves: dict[str, float]
     cause: str | None
+    needs_count: bool = False
 
     def __bool__(self) -> bool:
         return self.cause is None
@@ -75,7 +82,8 @@ class Equivalence:
     def __str__(self) -> str:
         figures = f"relative error {self.error:.1e} (tolerance {self.tolerance:.0e})"
         if self.cause is None:
-            return f"Equivalent: accumulation gives the large batch's gradient, {figures}."
+            agreed = f"Equivalent: accumulation gives the large batch's gradient, {figures}."
+            return f"{agreed}\n{_PASS_THE_COUNT}" if self.needs_count else agreed
         leaves = "".join(f"\n  {error:.1e}  {path}" for path, error in self.worst_leaves.items())
         return f"NOT equivalent: {figures}.\nWorst leaves:{leaves}\n{_ADVICE[self.cause]}"
 
@@ -140,21 +148,26 @@ def check_equivalence(
 
     plain = jax.jit(jax.value_and_grad(plain_loss))
 
+    def by_rows(trained: list[PyTree], batch: PyTree) -> PyTree:
+        grad_fn = in_parts(weight_fn=batches.count_rows)
+        return grad_fn(with_trained(trained), batch, *args, **kwargs)[1]
+
     def accumulating(trained: list[PyTree], batch: PyTree) -> PyTree:
         try:
             return grad_fn(with_trained(trained), batch, *args, **kwargs)[1]
         except UnweighableError:  # The verdict tells how far off such a loss is, and why.
-            by_rows = in_parts(weight_fn=batches.count_rows)
-            return by_rows(with_trained(trained), batch, *args, **kwargs)[1]
+            return by_rows(trained, batch)
 
     with jax.default_matmul_precision("highest"):
-        accumulated = jax.tree.leaves(jax.jit(accumulating)(trained, batch))
         whole = plain(trained, batch)
-        distances = np.array([_norm(_wide(a) - _wide(b)) for a, b in zip(accumulated, whole[1])])
+        distances = _distances(jax.jit(accumulating)(trained, batch), whole[1])
         norms = np.array([_norm(_wide(x)) for x in whole[1]])
         error = _ratio(_norm(distances), _norm(norms))
-        cause = None
-        if not error <= tolerance:
+        cause, needs_count = None, False
+        if error <= tolerance and weight_fn is None:
+            unweighted = _distances(jax.jit(by_rows)(trained, batch), whole[1])
+            needs_count = not _ratio(_norm(unweighted), _norm(norms)) <= tolerance
+        elif not error <= tolerance:
             program = str(jax.make_jaxpr(plain_loss)(trained, batch))
             pieces = [_sample(plain(trained, piece)) for piece in _split(batch, size)]
             cause = _diagnose(_sample(whole), pieces, program, error)
@@ -165,9 +178,14 @@ def check_equivalence(
         tolerance=tolerance,
         worst_leaves={paths[i]: _ratio(distances[i], norms[i]) for i in worst},
         cause=cause,
+        needs_count=needs_count,
     )
     print(verdict)
     return verdict
+
+
+def _distances(grads: PyTree, expected: list[jax.Array]) -> np.ndarray:
+    return np.array([_norm(_wide(a) - _wide(b)) for a, b in zip(jax.tree.leaves(grads), expected)])
 
 
 def _wide(x: jax.Array) -> np.ndarray:

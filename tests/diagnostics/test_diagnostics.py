@@ -34,7 +34,7 @@ def in_bfloat16(params, batch):
     [
         (token_loss, {"weight_fn": count_tokens}, None, "Equivalent"),
         (jaxaccum.autocast(token_loss, "bfloat16"), {"weight_fn": count_tokens}, None, "Equiv"),
-        (token_loss, {}, "weights", "weight_fn"),
+        (token_loss, {}, None, "step of your own, pass that count"),
         (token_loss, {"weight_fn": lambda b: count_tokens(b) ** 2}, "weights", "weight_fn"),
         (lambda p, b: jnp.sum(predict(p, b["x"]) ** 2), {}, "summed", "not a mean"),
         (batch_norm, {}, "coupled", "batch statistics"),
@@ -50,6 +50,7 @@ def test_the_verdict_names_the_cause(loss_fn, options, cause, words, capsys):
     printed = capsys.readouterr().out
     assert verdict.cause == cause and bool(verdict) == (cause is None) == (verdict.error < 1e-5)
     assert words in printed and (cause is None or "params['w1']" in printed)
+    assert verdict.needs_count == (loss_fn is token_loss and not options)
 
 
 def test_the_worst_leaf_comes_first():
