@@ -41,11 +41,12 @@ class Frame:
         frames = [(self, eqn)]
         while frames[-1][0].caller is not None:
             frames.append(frames[-1][0].caller)
-        # The body of a `jit` has the lines of whichever call traced it first.
+        # The body of a `jit` has the lines of whichever call traced it first, so they come last.
         outside = max(
             (i for i, (_, x) in enumerate(frames) if x.primitive.name == "jit"), default=0
         )
-        return jaxprs.users_line(line for _, x in frames[outside:] for line in jaxprs.lines_of(x))
+        in_order = frames[outside:] + frames[:outside]
+        return jaxprs.users_line(line for _, x in in_order for line in jaxprs.lines_of(x))
 
     def results(self) -> list["Value"]:
         return [Value(self, atom) for atom in self.body.outvars]

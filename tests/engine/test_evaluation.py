@@ -138,7 +138,15 @@ def test_a_keras_model_is_pointed_to_the_recipe():
         Engine(optional("keras").Sequential(), optax.sgd(0.0), mse)
 
 
-def test_memory_includes_evaluation_and_names_the_largest_array():
+@pytest.fixture
+def with_todays_lines():
+    """A program from the compilation cache would have the lines of whichever file first made it."""
+    jax.config.update("jax_compilation_cache_include_metadata_in_key", True)
+    yield
+    jax.config.update("jax_compilation_cache_include_metadata_in_key", False)
+
+
+def test_memory_includes_evaluation_and_names_the_largest_array(with_todays_lines):
     def model(w, x):
         return jnp.sort(x[:, None] * w, axis=0)  # The largest.
 
