@@ -15,6 +15,7 @@ CHOSEN = [
 
 
 @pytest.mark.on_cpu
+@pytest.mark.slow
 def test_with_the_default_settings(pytestconfig):
     env = {**os.environ, "XLA_FLAGS": "", "JAXACCUM_TEST_DEFAULT_COMPILER": "1"}
     command = [sys.executable, "-m", "pytest", "-q", "-m", "not slow", *CHOSEN]

@@ -34,7 +34,7 @@ def test_it_learns_and_only_jaxaccum_follows_the_large_batch():
 
 
 @pytest.mark.parametrize("precision", ["bfloat16", "float16"])
-@pytest.mark.sweep
+@pytest.mark.slow
 def test_half_precision_ends_near_float32(precision):
     _, (large, ours, _) = small_run(precision)
     assert ours.distance > 1e-6 and ours.loss == pytest.approx(large.loss, rel=0.02)

@@ -42,6 +42,7 @@ def test_each_way_gets_what_a_t4_would_give(card, fraction, monkeypatch):
     assert fractions == pytest.approx([fraction] * len({**gpu.WAYS, **gpu.LARGE_WAYS}), rel=1e-3)
 
 
+@pytest.mark.slow
 def test_importing_it_takes_nothing_of_the_card():
     """JAX reads the fraction when it starts, which must not happen before `main`."""
     code = "import jax, benchmarks.gpu; jax.config.update('jax_num_cpu_devices', 2)"

@@ -39,12 +39,14 @@ def train(tx, wrap=lambda step: step):
 
 
 @pytest.mark.parametrize("name", HARMFUL)
+@pytest.mark.sweep
 def test_train_state_refuses(name):
     with pytest.raises(ValueError, match=r"outside GradientAccumulation.*clip_norm"):
         train(HARMFUL[name])
 
 
 @pytest.mark.parametrize("name", HARMLESS)
+@pytest.mark.sweep
 def test_train_state_takes_what_does_no_harm(name):
     assert_close(train(HARMLESS[name]), -0.5)
 
@@ -96,6 +98,7 @@ def test_such_a_keyword_may_be_the_optimizers_own(default):
     assert TX.update(1.0, TX.init(0.0), value_fn=None, weight_decay=1)[0] == 0
 
 
+@pytest.mark.slow
 def test_flush_and_from_multisteps_take_an_nnx_optimizers_state():
     model, adam = nnx.Linear(2, 1, rngs=nnx.Rngs(0)), optax.adam(0.5)
     tx, params = GradientAccumulation(adam, 4), nnx.state(model, nnx.Param)

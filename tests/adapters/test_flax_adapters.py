@@ -28,6 +28,7 @@ class Model(nnx.Module):
         return getattr(self, name)[...]
 
 
+@pytest.mark.slow
 def test_the_cell_applies_in_place_and_counts_updates():
     traces = []
 
@@ -48,6 +49,7 @@ def test_the_cell_applies_in_place_and_counts_updates():
     assert not any(x.any() for x in jax.tree.leaves(cell.optimizer.opt_state.buffer))
 
 
+@pytest.mark.slow
 def test_the_train_state_takes_keywords_and_counts_updates():
     class WithExtra(jaxaccum.TrainState):
         extra: jax.Array

@@ -85,6 +85,7 @@ def test_ctrl_c_saves_first_and_the_used_state_can_be_passed_again(at, tmp_path)
     assert_unbroken(fit(tmp_path, state=state))
 
 
+@pytest.mark.slow
 def test_ctrl_c_saves_even_if_it_breaks_the_loader(tmp_path):
     def loader(epoch):
         yield from shuffled(epoch)[:4]
@@ -113,6 +114,7 @@ def test_a_second_ctrl_c_ends_the_run_at_once_and_saves_nothing(tmp_path):
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
 
 
+@pytest.mark.slow
 def test_an_interrupt_from_a_callback_and_a_longer_run(tmp_path):
     def interrupt(row):
         if row["update"] == 4:
@@ -127,6 +129,7 @@ def test_an_interrupt_from_a_callback_and_a_longer_run(tmp_path):
     assert contents(tmp_path) == before
 
 
+@pytest.mark.slow
 def test_early_stopping_and_the_engines_key_survive(tmp_path):
     noisy = lambda w, x, key: (x @ w["w1"] + jax.random.normal(key))[..., :2]
     engine = token_engine(optax.sgd(-0.01), noisy, hooks=[jaxaccum.EarlyStopping(patience=3)])

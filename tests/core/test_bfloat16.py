@@ -49,6 +49,7 @@ def test_an_optimizer_stays_close_to_its_float32_run(name):
 
 
 @pytest.mark.parametrize("wrapped", [False, True])
+@pytest.mark.slow
 def test_updates_far_below_the_last_digit_arrive_on_average(wrapped):
     wrap = lambda tx: GradientAccumulation(tx, 2, buffer_dtype=HALF) if wrapped else tx
     start, calls = jnp.ones(20_000, HALF), 400 if wrapped else 200
@@ -170,6 +171,7 @@ def test_bad_input_and_other_leaves():
 
 
 @pytest.mark.parametrize("corrected", [False, True])
+@pytest.mark.sweep
 def test_moments_that_are_subtracted_stay_wide(corrected):
     optimizer = optax.rmsprop(1e-4, centered=True, bias_correction=corrected)
     grads = jnp.asarray(np.random.default_rng(0).normal(0.01, 3e-4, (200, 512)), HALF)

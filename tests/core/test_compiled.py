@@ -64,6 +64,7 @@ def test_flush_copies_nothing_either():
 
 
 @pytest.mark.on_cpu
+@pytest.mark.slow
 def test_a_bfloat16_buffer_does_not_spend_its_saving_on_scratch():
     _, scratch = copies_and_scratch(GradientAccumulation(ADAMW, 8, buffer_dtype=jnp.bfloat16))
     assert scratch <= 0.25

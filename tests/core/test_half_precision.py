@@ -33,6 +33,7 @@ def test_the_mean_of_ones_is_one_at_any_length(steps):
 
 
 @pytest.mark.parametrize("seed", range(3))
+@pytest.mark.sweep
 def test_any_value_is_summed_without_bias_and_each_leaf_has_its_own_noise(seed):
     rng = np.random.default_rng(seed)
     value = np.float32(rng.choice([-1, 1]) * 10 ** rng.uniform(-20, 20))
@@ -41,6 +42,7 @@ def test_any_value_is_summed_without_bias_and_each_leaf_has_its_own_noise(seed):
     assert abs(np.corrcoef(first / value, second / value)[0, 1]) < 0.05
 
 
+@pytest.mark.slow
 def test_the_engine_rounds_each_part_of_a_batch_anew():
     engine = jaxaccum.Engine(jnp.multiply, narrow(2), lambda y: y.sum(1).mean(), microbatch_size=1)
     state, _ = engine.fit(engine.init(jnp.zeros(5000)), [(np.ones((600, 1)), None)] * 2)

@@ -32,6 +32,7 @@ BATCH = token_batch(8)
 X = jnp.asarray(BATCH["x"][:, 0])
 
 
+@pytest.mark.slow
 def test_under_scan_and_vmap():
     tx = GradientAccumulation(ADAMW, 4, nonfinite="skip_microbatch")
     step = token_step(tx)
@@ -121,6 +122,7 @@ def test_an_unfiltered_equinox_model(steps):
     assert_close(fit(GradientAccumulation(ADAMW, steps), split(X, 8 // steps)), fit(ADAMW, [X]))
 
 
+@pytest.mark.slow
 def test_nnx_optimizer():
     @nnx.jit
     def step(model, optimizer, x):
@@ -211,6 +213,7 @@ def test_a_multisteps_state_that_does_not_fit_is_refused():
         jaxaccum.from_multisteps(GradientAccumulation(optax.sgd(1.0), 8), saved, X)
 
 
+@pytest.mark.slow
 def test_importing_loads_neither_flax_nor_orbax():
     code = "import sys, jaxaccum; print([m for m in ('flax', 'orbax') if m in sys.modules])"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"

@@ -57,6 +57,7 @@ def test_without_a_scale_the_loss_is_untouched():
     assert jaxaccum.scale_loss(loss, state) is loss and jaxaccum.report(state).loss_scale == 1
 
 
+@pytest.mark.slow
 def test_the_scale_does_not_change_a_clipped_run():
     def fit(scale):
         tx = GradientAccumulation(optax.sgd(0.5), 2, clip_norm=0.1, loss_scale=scale)
@@ -67,6 +68,7 @@ def test_the_scale_does_not_change_a_clipped_run():
     assert_identical((scaled_params, scaled_state.last_grad_norm), (params, state.last_grad_norm))
 
 
+@pytest.mark.slow
 def test_a_skipped_window_leaves_everything_bit_identical():
     optimizer = optax.adamw(optax.linear_schedule(0.1, 0, 5))
     tx = GradientAccumulation(
@@ -98,6 +100,7 @@ def test_float16_gradients_are_unscaled_in_float32():
     assert apply(tx, param, tx.init(param), grad, weight=1e6, flush=True)[0] == -0.125
 
 
+@pytest.mark.slow
 def test_float16_learns_only_with_a_scale():
     x = jax.random.normal(jax.random.key(0), (32, 8))
     y = x @ jnp.ones((8, 2))

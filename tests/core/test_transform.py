@@ -127,6 +127,7 @@ def test_flush_does_nothing_on_an_empty_window(steps):
 
 @pytest.mark.parametrize("wrap", [lambda fn: fn, jax.jit])
 @pytest.mark.parametrize(("values", "expected"), [(None, 7), ([3], 3)])
+@pytest.mark.sweep
 def test_flush_passes_a_value_only_if_the_window_has_one(wrap, values, expected):
     update = lambda grads, state, params=None, *, value=7.0: (grads * value, state)
     optimizer = optax.GradientTransformationExtraArgs(lambda _: (), update)
@@ -168,6 +169,7 @@ def test_a_window_finishes_as_it_began_under_other_steps():
 
 
 @pytest.mark.parametrize("policy", POLICIES)
+@pytest.mark.sweep
 def test_a_window_without_weight_changes_nothing(policy):
     scale = None if policy == "propagate" else jaxaccum.DynamicLossScale(growth_interval=2)
     options = {"nonfinite": policy, "loss_scale": scale, "optimizer": optax.adamw(0.1)}
@@ -180,11 +182,13 @@ def test_a_window_without_weight_changes_nothing(policy):
 
 
 @pytest.mark.parametrize("weight", [-1, NAN, np.inf])
+@pytest.mark.sweep
 def test_a_bad_traced_weight_makes_the_microbatch_nonfinite(weight):
     results = [run_scalar([1, 3], 2, weights=[weight, 1], nonfinite=p)[0] for p in POLICIES]
     np.testing.assert_equal(results, [NAN, 0, -3])
 
 
+@pytest.mark.slow
 def test_the_logged_loss_is_the_windows_weighted_mean():
     plateau = optax.chain(SGD, optax.contrib.reduce_on_plateau())
     _, state, reports = run_scalar([1, 1], 2, values=[1, 3], optimizer=plateau)

@@ -163,6 +163,7 @@ def mean_engine(steps, **options):
     ("steps", "remainder"),
     [(2, "flush"), (2, "drop"), (2, "carry"), (lambda updates: 3 - 2 * updates, "flush")],
 )
+@pytest.mark.sweep
 def test_fit_takes_no_batch_that_it_does_not_use(steps, remainder):
     engine, iterator = mean_engine(steps), iter([(np.ones(1), None)] * 10)
     engine.fit(engine.init(0.0), iterator, updates=2, remainder=remainder, progress=False)
@@ -191,6 +192,7 @@ def test_hugging_face_batches(form):
         (lambda n: n + 1, "carry"),
     ],
 )
+@pytest.mark.sweep
 def test_total_updates_is_what_fit_makes(steps, remainder):
     engine = mean_engine(steps)
     loader = lambda epoch: iter([(np.ones(1), None)] * (5 + 3 * epoch))

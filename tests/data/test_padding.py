@@ -36,6 +36,7 @@ def test_many_shapes_draw_one_warning():
     assert len(shapes) > 3 and warned == 1
 
 
+@pytest.mark.slow
 def test_padding_leaves_few_shapes_and_the_same_update():
     shapes, warned = run(padding=Padding(FILL, lengths=[8, 4], rows=2))
     assert shapes == {(2, 4), (2, 8)} and not warned
@@ -74,6 +75,7 @@ def test_padding_that_cannot_be_right(fill, options, message):
         (lambda y, *_: y.mean(), FILL, "divides by no count.*weight_fn"),
     ],
 )
+@pytest.mark.sweep
 def test_without_a_weight_fn_the_losss_own_count_checks_it(criterion, fill, message):
     options = {
         "batch_fn": lambda b: (b["x"], (b["y"], b["mask"])),

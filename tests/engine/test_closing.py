@@ -41,6 +41,7 @@ def test_all_three_give_the_same_bits(optimizer, buffer_dtype):
     assert (plain != start).mean() > 0.9
 
 
+@pytest.mark.slow
 def test_the_updates_of_a_bfloat16_buffer_are_right_on_average():
     tx = jaxaccum.GradientAccumulation(optax.sgd(0.1234567), 2, buffer_dtype=jnp.bfloat16)
     engine = jaxaccum.Engine(jnp.multiply, tx, jnp.sum)

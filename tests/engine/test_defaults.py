@@ -27,6 +27,7 @@ def summing(optimizer, **options):
 
 
 @pytest.mark.parametrize("steps", [1, 2])
+@pytest.mark.slow
 def test_bfloat16_weights_learn(steps):
     engine = summing(GradientAccumulation(optax.adam(1e-4), steps))
     first = engine.init(jnp.ones(4096, jnp.bfloat16))
@@ -39,6 +40,7 @@ def test_bfloat16_weights_learn(steps):
 @pytest.mark.parametrize(
     "optimizer", [optax.inject_hyperparams(optax.adam)(1e-4), optax.rmsprop(1e-4, centered=True)]
 )
+@pytest.mark.sweep
 def test_what_bfloat16_cannot_hold_needs_in_bfloat16(optimizer):
     weights = jnp.ones(8, jnp.bfloat16)
     engine = summing(optimizer)
@@ -60,6 +62,7 @@ def test_float16_weights_are_refused_but_their_state_opens(tmp_path):
         tx.update(weights, tx.init(weights), weights)
 
 
+@pytest.mark.slow
 def test_float16_products_get_a_loss_scale():
     # The cotangents are those of a mean over 8 million outputs.
     criterion = lambda y: jnp.square(y - 0.1).sum() / 8e6
@@ -86,6 +89,7 @@ def test_where_a_scale_would_change_a_program_it_must_be_chosen():
 
 
 @pytest.mark.parametrize("form", ["pickle", "msgpack", "run"])
+@pytest.mark.sweep
 def test_an_open_window_from_before_the_default_scale_goes_on(form, tmp_path):
     tx, data = GradientAccumulation(optax.sgd(1.0), 2), [(np.full(1, x), None) for x in (1.0, 3.0)]
     before, now = summing(tx), summing(tx, autocast=jnp.float16)
@@ -112,6 +116,7 @@ def test_the_default_average_leaves_the_first_weights():
 
 
 @pytest.mark.parametrize("frozen", [None, [True, False]])
+@pytest.mark.slow
 def test_the_statistics_are_averaged_with_the_weights(frozen, tmp_path):
     def model(w, x, *, state, training):
         new = {"mean": jnp.mean(x), "calls": state["calls"] + 1, "mask": state["mask"]}
@@ -157,6 +162,7 @@ LISTS = {
 
 
 @pytest.mark.parametrize("name", LISTS)
+@pytest.mark.sweep
 def test_a_list_of_rows_is_its_stacked_array(name):
     model = lambda w, x: (x["x"] if isinstance(x, dict) else x) @ w
     criterion = lambda y, labels=np.arange(3): jnp.mean((y - labels) ** 2)  # noqa: B008
@@ -175,6 +181,7 @@ def test_value_and_grad_stacks_such_a_list_too():
 
 
 @pytest.mark.parametrize("rows", [2, 3])
+@pytest.mark.sweep
 def test_a_list_of_several_inputs_is_still_spread(rows):
     engine = Engine(
         lambda w, a, b: w * a * b["views"][1][:, 0], optax.sgd(1.0), lambda y, *_: y.mean()
@@ -194,6 +201,7 @@ def test_a_list_of_several_inputs_is_still_spread(rows):
         ([1, None], "a missing value"),
     ],
 )
+@pytest.mark.sweep
 def test_labels_that_are_no_numbers_are_named(column, cause):
     batch = {"x": np.ones(2), "kind": column}
     engine = Engine(

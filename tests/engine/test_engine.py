@@ -35,6 +35,7 @@ PAIR = BATCH["x"][:, 0], BATCH["y"][:, 0]
 mse = lambda outputs, targets: jnp.mean((outputs - targets) ** 2)
 
 
+@pytest.mark.slow
 def test_the_pytorch_trace():
     trace = load_trace("torch_mlp")
     config = trace["config"]
@@ -116,6 +117,7 @@ def test_fit_and_its_evaluation_equal_the_large_batch(kind, microbatch_size):
     assert_close(history["loss"] + history["eval_loss"], losses)
 
 
+@pytest.mark.slow
 def test_with_a_mesh_gradients_are_reduced_only_when_the_window_closes():
     engine = token_engine(GradientAccumulation(SGD, 2, mesh=make_mesh(2)))
     step, state = jax.jit(engine.train_step), engine.init(mlp_params())
@@ -239,6 +241,7 @@ def test_frozen_parameters_do_not_move_and_have_no_buffer(library):
 
 
 @pytest.mark.parametrize("half", ["bfloat16", "float16"])
+@pytest.mark.sweep
 def test_autocast_rounds_the_models_products_but_not_the_criterion(half):
     # 1 + 2**-12 is 1 in both half types, and is itself in float32.
     x = np.full((2, 2), 1 + 2**-12, np.float32)

@@ -23,6 +23,7 @@ class Noisy(nnx.Module):
 
 
 @pytest.mark.parametrize("library", ["function", "nnx"])
+@pytest.mark.sweep
 def test_each_batch_has_its_own_noise_and_the_same_every_time(library):
     model = Noisy() if library == "nnx" else lambda w, x, key: w * x + jax.random.normal(key)
     engine = Engine(model, optax.sgd(0.0), mse)
@@ -66,6 +67,7 @@ class Viewed(nnx.Module):
 
 
 @pytest.mark.parametrize(("switches", "losses"), [(True, (4, 1)), (False, (9, 9))])
+@pytest.mark.sweep
 def test_a_layer_with_a_view_follows_the_mode(switches, losses):
     engine = Engine(nnx.Sequential(Viewed()), optax.sgd(0.0), mse, switch_modes=switches)
     state, logs = engine.train_step(engine.init(), ROW)
@@ -85,6 +87,7 @@ def test_a_parameter_that_the_model_writes_is_named():
 
 
 @pytest.mark.skipif(not hasattr(nnx, "SpectralNorm"), reason="This Flax has none.")
+@pytest.mark.slow
 def test_spectral_norm_is_refused_until_its_kernel_is_put_back():
     class Restoring(nnx.SpectralNorm):
         def __call__(self, x):
@@ -107,6 +110,7 @@ def test_spectral_norm_is_refused_until_its_kernel_is_put_back():
 
 @pytest.mark.filterwarnings("error::UserWarning")
 @pytest.mark.parametrize("transformation", ["remat", "jit", "scan", "carry", "vmap"])
+@pytest.mark.sweep
 def test_a_layer_under_a_transformation_writes_nothing(transformation):
     call = lambda layer, x: layer(x)
 

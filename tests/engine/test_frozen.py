@@ -97,6 +97,7 @@ def test_resuming_on_another_base(tmp_path):
     assert_identical(other, lora(seed=1))
 
 
+@pytest.mark.slow
 def test_on_a_mesh_the_base_is_placed_once():
     mesh = make_mesh(2)
     on_mesh, alone = (fit(engine_for(lora(), mesh=x), None, 2) for x in (mesh, None))
@@ -196,6 +197,7 @@ def test_a_dict_of_inputs_as_keywords(library):
         engine.train_step(state, (np.ones(2), np.ones(2)))
 
 
+@pytest.mark.slow
 def test_an_adapter_carries_the_statistics_that_training_moved(tmp_path):
     class Table(nnx.Variable):
         pass

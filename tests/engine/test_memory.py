@@ -63,6 +63,7 @@ def test_several_terms_and_coupled_rows_are_added_in_place_too(coupled):
     "options", [{"hooks": [Seeing()]}, {"transform": {"nonfinite": "skip_microbatch"}}]
 )
 @pytest.mark.on_cpu
+@pytest.mark.sweep
 def test_what_needs_a_whole_gradient_pays_for_one(options):
     assert scratch(make_engine(**options)) >= 1
 

@@ -77,6 +77,7 @@ def test_training_metrics_come_only_on_request():
     assert "loss/tokens" in history and not history.keys() & {"per_row", "perplexity"}
 
 
+@pytest.mark.slow
 def test_a_dropped_micro_batch_is_in_no_metric():
     engine = new_engine(nonfinite="skip_microbatch", train_metrics=True)
     loader = [(np.nan * LOADER[0][0], LOADER[0][1]), LOADER[1]]
@@ -96,6 +97,7 @@ def test_an_open_windows_metrics_survive_a_checkpoint(tmp_path):
     assert resumed == engine.fit(engine.init(1.0), LOADER, **options)[1]
 
 
+@pytest.mark.slow
 def test_hyperparameters_and_metrics_reach_the_history_and_the_bar(capsys):
     adam = optax.inject_hyperparams(optax.adam)(lambda update: 0.5 / (update + 1))
     engine = new_engine(optax.chain(optax.clip(1.0), adam), train_metrics=True)
@@ -137,6 +139,7 @@ def test_bad_metrics(options, message):
 
 
 @pytest.mark.parametrize("name", ["value", "updates"])
+@pytest.mark.sweep
 def test_a_metric_is_not_hidden_by_a_field_of_the_report(name):
     options = {"metrics_fn": lambda y, target: {name: 7.0}, "train_metrics": True}
     engine = jaxaccum.Engine(jnp.multiply, optax.sgd(0.0), jnp.vdot, **options)

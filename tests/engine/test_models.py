@@ -140,6 +140,7 @@ def test_the_labels_count_the_rows_if_the_inputs_disagree():
 
 
 @pytest.mark.parametrize("is_plain", [True, False])
+@pytest.mark.sweep
 def test_where_the_inputs_disagree_the_loss_tells_the_rows_or_nothing_is_guessed(is_plain):
     criterion = jnp.mean if is_plain else lambda y: jnp.ones(len(y)) @ y / len(y)
     model = lambda w, table, nodes: w * nodes
@@ -154,6 +155,7 @@ def test_where_the_inputs_disagree_the_loss_tells_the_rows_or_nothing_is_guessed
     assert alone.train_step(alone.init(0.0), data[0])[0].params == -10
 
 
+@pytest.mark.slow
 def test_a_mean_over_graphs_is_not_weighed_by_their_nodes():
     engine = Engine(lambda w, x: w * x.mean()[None], GradientAccumulation(optax.sgd(0.5), 2), mse)
     data = [(np.ones(nodes), np.full(1, label)) for nodes, label in ((2, 4.0), (6, 0.0))]
@@ -221,6 +223,7 @@ SCHEDULE_FREE = optax.contrib.schedule_free_adamw(0.5)
     ],
     ids=["bare", "chain", "partition"],
 )
+@pytest.mark.sweep
 def test_schedule_free_optimizers_are_evaluated_at_their_average(optimizer):
     model, data = lambda p, x: p["w"] * x, [(np.ones(1), np.ones(1))]
     engine = Engine(model, optimizer, mse, frozen=lambda p: p == "f", hooks=[jaxaccum.EMA(0.5)])

@@ -62,6 +62,7 @@ class Tied(nnx.Module):
         (nnx.PathContains("b"), {"other"}),
     ],
 )
+@pytest.mark.sweep
 def test_a_tied_weight_is_frozen_by_any_of_its_paths(frozen, trained):
     engine = Engine(Tied(), optax.sgd(0.1), squared, frozen=frozen)
     before, after = engine.init(), engine.train_step(engine.init(), ONES)[0]
@@ -69,6 +70,7 @@ def test_a_tied_weight_is_frozen_by_any_of_its_paths(frozen, trained):
     assert {"/".join(path) for (path, x), (_, y) in pairs if x[...] != y[...]} == trained
 
 
+@pytest.mark.slow
 def test_a_leaf_that_was_an_integer_in_an_earlier_state_trains():
     model = lambda p, x: p["a"] * p["w"] * x + p["b"]
     engine = Engine(model, optax.sgd(0.1), squared, frozen=lambda path: path == "a")
@@ -77,6 +79,7 @@ def test_a_leaf_that_was_an_integer_in_an_earlier_state_trains():
         assert state.params["b"] == pytest.approx(expected)
 
 
+@pytest.mark.slow
 def test_frozen_is_asked_in_proportion_to_the_layers_and_only_while_compiling():
     def questions(layers):
         asked, rngs = [], nnx.Rngs(0)

@@ -21,6 +21,7 @@ def with_rate(rate):
     return Engine(jnp.multiply, optax.inject_hyperparams(optax.sgd)(rate), jnp.sum)
 
 
+@pytest.mark.slow
 def test_a_new_constant_rate_is_taken(tmp_path):
     fit(with_rate(1.0), 0.0, tmp_path)
     assert fit(with_rate(0.25), 0.0, tmp_path, epochs=2)[0].params == -2.5
@@ -33,6 +34,7 @@ def test_a_new_constant_rate_is_taken(tmp_path):
     assert with_rate(8.0).fit(edited, DATA, epochs=5, **options)[0].params == -30.5
 
 
+@pytest.mark.slow
 def test_a_schedule_goes_on_where_it_was(tmp_path):
     for epochs in 1, 2:
         state, _ = fit(with_rate(optax.linear_schedule(4.0, 0.0, 4)), 0.0, tmp_path, epochs=epochs)
@@ -51,6 +53,7 @@ def test_a_rate_that_the_run_changed_survives_a_plain_rerun(through, tmp_path):
 
 
 @pytest.mark.parametrize("names_epochs", [False, True])
+@pytest.mark.slow
 def test_a_plateau_lowers_the_rate_as_without_a_folder(names_epochs, tmp_path):
     def rates(folder):
         engine = with_rate(0.5)
@@ -82,6 +85,7 @@ def test_another_frozen_base_is_refused(save_frozen, tmp_path):
         assert state.params == [1, -4]
 
 
+@pytest.mark.slow
 def test_hooks_may_come_and_go(tmp_path):
     def hook_states(hooks, epochs):
         engine = Engine(jnp.multiply, optax.sgd(1.0), jnp.sum, hooks=hooks)
@@ -98,6 +102,7 @@ def test_hooks_may_come_and_go(tmp_path):
     assert hook_states([], 5) == ()
 
 
+@pytest.mark.slow
 def test_a_run_that_stopped_early_goes_on_without_its_hook(tmp_path):
     for hooks, epochs in ([EarlyStopping(patience=1)], 2), ([], 4):
         engine = Engine(jnp.multiply, optax.sgd(0.0), jnp.sum, hooks=hooks)
@@ -160,6 +165,7 @@ def test_numbers_in_an_object_array_are_numbers():
     assert engine.train_step(engine.init(0.0), ((np.ones(2), text), labels))[0].params == -3.5
 
 
+@pytest.mark.slow
 def test_an_error_of_the_device_names_the_memory_and_the_last_checkpoint(tmp_path):
     def fail_at_three(x):
         if x == 3:

@@ -25,6 +25,7 @@ def fit(loader=DATA, engine=ENGINE, **options):
 
 
 @pytest.mark.parametrize("remainder", ["flush", "drop", "carry"])
+@pytest.mark.sweep
 def test_two_epochs_equal_the_large_batches(remainder):
     twice = jax.tree.map(lambda x: np.concatenate([x, x]), BATCH)
     wholes = {
@@ -83,6 +84,7 @@ def test_evaluation_history_callback_bar_and_log(capsys, caplog):
 
 
 @pytest.mark.parametrize("mode", ["min", "max"])
+@pytest.mark.slow
 def test_early_stopping(mode):
     # The evaluation loss moves steadily the wrong way, so only the first one is a best.
     rate = 0.001 if mode == "max" else -0.001
@@ -101,6 +103,7 @@ def test_skipped_windows_end_the_run_and_the_state_is_not_lost():
     assert_close(caught.value.state.params, large_batch(SGD, mlp_params(), split(BATCH, 8)[:1]))
 
 
+@pytest.mark.slow
 def test_a_run_that_can_never_update_ends():
     with pytest.raises(ValueError, match="had weight 0"):
         fit([DATA[1]], updates=1)
@@ -115,6 +118,7 @@ def test_the_host_does_not_wait_for_every_step(monkeypatch):
     assert loaded_at_read[0] == 16 and len(loaded_at_read) == 40
 
 
+@pytest.mark.slow
 def test_live_arrays_do_not_grow_with_the_steps():
     def most_alive(updates):
         gc.collect()
@@ -152,6 +156,7 @@ def test_a_bad_eval_loader_is_refused_before_any_step():
 
 
 @pytest.mark.parametrize("steps", [1, 2])
+@pytest.mark.sweep
 def test_one_bad_batch_costs_only_its_window(steps, caplog):
     engine = jaxaccum.Engine(jnp.multiply, GradientAccumulation(optax.adam(0.1), steps), jnp.sum)
     data = [(np.full(1, np.inf if index == 20 else 1.0), None) for index in range(40)]

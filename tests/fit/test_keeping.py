@@ -46,6 +46,7 @@ def saved_params(directory):
 
 
 @pytest.mark.parametrize(("keep", "expected"), [(1, [4]), (3, [2, 3, 4]), (None, [1, 2, 3, 4])])
+@pytest.mark.sweep
 def test_so_many_are_kept(keep, expected, tmp_path):
     fit(tmp_path, updates=4, keep_checkpoints=keep)
     assert saved_params(tmp_path) == expected
@@ -54,6 +55,7 @@ def test_so_many_are_kept(keep, expected, tmp_path):
 @pytest.mark.parametrize(
     ("metric", "mode", "best"), [("eval_distance", "min", 3), ("loss", "max", 1)]
 )
+@pytest.mark.sweep
 def test_the_best_is_kept_across_resuming_and_given_back(metric, mode, best, tmp_path):
     options = {"eval_loader": DATA[:1], "eval_every": 1, "keep_best": metric, "best_mode": mode}
     fit(tmp_path, updates=4, checkpoint_every=100, keep_checkpoints=1, **options)
@@ -82,6 +84,7 @@ def test_a_nan_run_warns_and_keeps_its_last_finite_checkpoint(tmp_path):
     assert saved_params(tmp_path) == [1, 2]
 
 
+@pytest.mark.slow
 def test_a_users_own_checkpoint_is_kept_and_repeats_no_epoch(tmp_path):
     state, _ = fit(tmp_path, DATA[:2])
     jaxaccum.save_checkpoint(tmp_path, state._replace(params=state.params + 100), keep=1)
@@ -99,6 +102,7 @@ def test_a_callback_may_save_into_the_same_folder(tmp_path):
     assert len(list(tmp_path.iterdir())) == 3 + 2
 
 
+@pytest.mark.slow
 def test_an_extended_run_stops_where_an_unbroken_one_does(tmp_path):
     engine = make_engine(
         hooks=[jaxaccum.EarlyStopping(patience=2, monitor="eval_loss", mode="max")]

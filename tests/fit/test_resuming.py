@@ -42,6 +42,7 @@ def in_batches(size, rows=tuple(range(32))):
 
 @pytest.mark.parametrize("remainder", ["flush", "drop"])
 @pytest.mark.parametrize(("before", "after"), [(2, 4), (4, 2)])
+@pytest.mark.sweep
 def test_another_split_goes_on_at_the_same_row(before, after, remainder, tmp_path):
     fit(tmp_path, in_batches(before), 8 // before, updates=1, remainder=remainder)
     counts, history = fit(tmp_path, in_batches(after), 8 // after, remainder=remainder)
@@ -50,6 +51,7 @@ def test_another_split_goes_on_at_the_same_row(before, after, remainder, tmp_pat
 
 @pytest.mark.parametrize("side", [1, -1], ids=["right", "left"])
 @pytest.mark.parametrize(("before", "after"), [(4, 8), (8, 4)])
+@pytest.mark.sweep
 def test_another_split_may_pad_to_other_lengths(before, after, side, tmp_path):
     def collated(size):
         tokens = lambda rows: (np.arange(rows.max() + 4) < rows[:, None] + 4) * (rows[:, None] + 1)
@@ -133,6 +135,7 @@ def test_a_loaders_state_is_not_trusted_for_another_split(library, tmp_path):
 
 
 @pytest.mark.parametrize("remainder", ["flush", "drop", "carry"])
+@pytest.mark.sweep
 def test_a_loader_with_a_state_resumes_in_mid_window(remainder, tmp_path):
     def interrupt_once(rows):
         if rows[0] == 20 and not any(tmp_path.glob("checkpoint*")):
@@ -148,6 +151,7 @@ def test_a_loader_with_a_state_resumes_in_mid_window(remainder, tmp_path):
     assert counts == [1] * 32 and history["weight"] == [8] * 4
 
 
+@pytest.mark.slow
 def test_a_resumed_run_holds_its_state_once(tmp_path, monkeypatch):
     engine = jaxaccum.Engine(
         jnp.multiply, jaxaccum.GradientAccumulation(optax.adamw(0.1), 2), jnp.mean
@@ -181,6 +185,7 @@ def failing_at(count, batches):
     raise OSError("The connection was lost.")
 
 
+@pytest.mark.slow
 def test_an_error_of_the_loader_saves_first(tmp_path):
     engine, batches = counting_engine(1), in_batches(1, range(400))
     with pytest.raises(OSError) as caught:
@@ -192,6 +197,7 @@ def test_an_error_of_the_loader_saves_first(tmp_path):
 
 
 @pytest.mark.parametrize("is_ahead", [True, False])
+@pytest.mark.sweep
 def test_a_state_that_the_folder_does_not_hold_is_never_dropped(is_ahead, tmp_path):
     fit(tmp_path, in_batches(4), updates=2)
     engine = counting_engine(2)
@@ -234,6 +240,7 @@ class ChatStream:
 
 @pytest.mark.filterwarnings("ignore:The batches have come")
 @pytest.mark.parametrize("updates", [3, 8, 15])
+@pytest.mark.slow
 def test_rows_that_look_alike_are_each_used_once(updates, tmp_path):
     model = lambda w, tokens, state: (w * tokens, state.at[tokens[:, 3]].add(1))
     engine = jaxaccum.Engine(model, optax.sgd(0.1), jnp.mean, batch_fn=lambda x: (x, None))

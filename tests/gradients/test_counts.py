@@ -126,12 +126,14 @@ def test_a_mean_over_rows_is_left_as_it_is(name, size):
 
 
 @pytest.mark.parametrize("name", UNWEIGHABLE)
+@pytest.mark.sweep
 def test_any_other_division_by_the_batch_is_refused(name):
     for way in in_parts, by_engine:
         with pytest.raises(ValueError, match=r"test_counts.py:\d+.*weight_fn.*Mean"):
             way(UNWEIGHABLE[name], MASK)
 
 
+@pytest.mark.slow
 def test_nothing_is_refused_of_one_whole_batch_or_with_a_weight_fn():
     criterion = UNWEIGHABLE["a soft count"]
     assert_close(in_parts(criterion, MASK, 5), large(criterion, MASK))
@@ -143,6 +145,7 @@ def test_nothing_is_refused_of_one_whole_batch_or_with_a_weight_fn():
     assert_close(in_parts(by_hand, MASK, 1, weight_fn=lambda _: 1), large(of_rows, MASK))
 
 
+@pytest.mark.slow
 def test_one_whole_batch_keeps_its_guard_against_zero():
     criterion, empty = COUNTED["total without a count"], 0 * MASK
     engine = Engine(lambda w, x: x @ w, optax.sgd(1.0), criterion)
@@ -150,6 +153,7 @@ def test_one_whole_batch_keeps_its_guard_against_zero():
     assert_close((logs["loss"], W - state.params), large(criterion, empty), 1e-4)
 
 
+@pytest.mark.slow
 def test_parameters_may_add_a_term_and_divide_the_loss():
     loss_fn = lambda w, b: by_hand(b[0] @ w, b[1]) / jnp.exp(w[0, 0]) + 0.1 * jnp.sum(w**2)
     expected = jax.value_and_grad(loss_fn)(W, (X, WITH_EMPTY))
@@ -158,6 +162,7 @@ def test_parameters_may_add_a_term_and_divide_the_loss():
     )
 
 
+@pytest.mark.slow
 def test_a_model_may_compute_the_loss_itself():
     tx = GradientAccumulation(optax.sgd(1.0), 2)
     engine = Engine(lambda w, x, m: by_hand(x @ w, m), tx, lambda loss: loss, microbatch_size=2)

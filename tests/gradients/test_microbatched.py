@@ -134,6 +134,7 @@ def test_the_engine_trains_and_evaluates_on_the_whole_batch(model, criterion, ki
         assert_close([figures[name] for name in ("loss", "weight", "seen", "spread")], expected)
 
 
+@pytest.mark.slow
 def test_statistics_and_streams_move_once_and_dropout_repeats():
     criterion = lambda y: info_nce(y, y[::-1], 0.0)
     engine = jaxaccum.Engine(NnxNet(), optax.sgd(1.0), criterion, microbatch_size=5, coupled=True)

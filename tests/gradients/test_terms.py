@@ -91,6 +91,7 @@ def test_value_and_grad_and_the_engine_give_the_whole_batchs_gradient(criterion,
     assert_close(state.params, optax.tree.sub(mlp_params(), grads))
 
 
+@pytest.mark.slow
 def test_replicas_share_their_denominators_without_micro_batches():
     engine, (loss, grads) = engine_for(two_terms, mesh=make_mesh(2)), whole(two_terms)
     state, logs = engine.train_step(engine.init(mlp_params()), BATCH)
@@ -114,6 +115,7 @@ def test_a_single_mean_works_across_a_window(by_grad):
 
 
 @pytest.mark.parametrize("criterion", [over_all_rows, nan_on_padding])
+@pytest.mark.slow
 def test_a_window_takes_a_batch_of_count_zero(criterion):
     engine, (loss, grads) = engine_for(criterion, steps=6), whole(criterion)
     state, history = engine.fit(engine.init(mlp_params()), split(BATCH, 2), progress=False)
@@ -147,6 +149,7 @@ def test_counts_from_the_batch_cost_no_second_forward_pass():
     assert products(loss_of(two_terms)) == plain < products(loss_of(counted_by_the_model))
 
 
+@pytest.mark.slow
 def test_an_auxiliary_mean_keeps_its_own_count_and_the_loss_can_be_scaled():
     state = jaxaccum.GradientAccumulation(optax.sgd(1.0), 1, loss_scale=4).init(0.0)
 

@@ -82,6 +82,7 @@ def test_sums_are_float32_and_results_keep_their_dtypes():
     assert_close(accumulating(loss_fn, 3, None)(z, X), jax.value_and_grad(loss_fn)(z, X))
 
 
+@pytest.mark.slow
 def test_agrees_with_the_transform():
     tx = GradientAccumulation(optax.identity(), 5)
     params, state = train(token_step(tx), PARAMS, tx.init(PARAMS), split(BATCH, 2))
@@ -103,6 +104,7 @@ def test_composes_with_a_loss_scale_autocast_checkpoint_and_the_transform():
     assert_close(params, large_batch(optax.sgd(0.1), PARAMS, [BATCH]), 1e-3)
 
 
+@pytest.mark.slow
 def test_under_vmap_and_grad():
     stack = lambda *trees: jax.tree.map(lambda *x: jnp.stack(x), *trees)
     batches = stack(BATCH, token_batch(10, 1))
@@ -201,6 +203,7 @@ def test_nnx_state_and_streams_match_a_loop():
     assert_close((loss, grads, rest), (*expected, nnx.state(model, nnx.Not(nnx.Param))))
 
 
+@pytest.mark.slow
 def test_linen_statistics_match_a_loop():
     key = jax.random.key(0)
     variables = LinenNet().init(key, X, False)

@@ -82,6 +82,7 @@ def test_random_sizes_equal_float64(seed):
         assert_same(found, gradients(reference, wide, labels, **options))
 
 
+@pytest.mark.slow
 def test_under_vmap_and_a_second_derivative():
     def results(fn):
         of_row = jax.grad(lambda e, h, labels: fn(h, e, labels))
@@ -114,6 +115,7 @@ def test_a_tied_embedding_in_micro_batches_with_one_of_pure_padding(transposed):
 
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"])
+@pytest.mark.slow
 def test_with_sharded_rows_and_words(kind):
     mesh = make_mesh(2, 2, kind=kind)
     put = lambda x, *axes: jax.device_put(x, NamedSharding(mesh, P(*axes)))
@@ -122,6 +124,7 @@ def test_with_sharded_rows_and_words(kind):
     assert_same(found, gradients(reference))
 
 
+@pytest.mark.slow
 def test_on_replicas_and_in_a_checked_shard_map():
     mesh = make_mesh(2)
     loss_fn = lambda e, batch: linear_cross_entropy(batch[0], e, batch[1])
@@ -135,6 +138,7 @@ def test_on_replicas_and_in_a_checked_shard_map():
 
 
 @pytest.mark.parametrize("scale", [2.0**-20, 2.0**30])
+@pytest.mark.sweep
 def test_float16_products_hold_at_any_loss_scale(scale):
     scaled = lambda *args, **options: scale * linear_cross_entropy(*args, **options)
     found = optax.tree.scale(1 / scale, gradients(scaled, dtype=jnp.float16))
@@ -142,6 +146,7 @@ def test_float16_products_hold_at_any_loss_scale(scale):
     assert relative_error(found[1], gradients(reference)[1]) > 1e-5
 
 
+@pytest.mark.slow
 def test_a_bfloat16_embeddings_gradient_is_added_in_float32():
     tx = jaxaccum.GradientAccumulation(optax.sgd(1.0), 2)
     engine = jaxaccum.Engine(lambda w, x: (x, w), tx, linear_cross_entropy)
@@ -160,6 +165,7 @@ def test_a_frozen_embedding_costs_no_product():
 
 
 @pytest.mark.on_cpu
+@pytest.mark.slow
 def test_memory_stays_flat_at_ten_times_the_tokens():
     def scratch(tokens):
         shapes = jax.eval_shape(lambda: (jnp.ones((tokens, 64)), jnp.ones((32000, 64))))
@@ -258,6 +264,7 @@ def test_as_the_engines_loss(library):
     assert_close(trained(linear_cross_entropy, microbatch_size=2), trained(reference))
 
 
+@pytest.mark.slow
 def test_learned_weights_have_their_gradient_at_0_too():
     weights = jnp.float32(np.arange(28).reshape(4, 7) % 3)
     grad_fn = lambda fn, *arrays: jax.jit(jax.grad(lambda w: fn(*arrays, weights=w)))(weights)

@@ -67,6 +67,7 @@ def test_under_autocast():
 
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.sweep
 def test_sharded_rows_stay_so(kind):
     rows = NamedSharding(make_mesh(4, kind=kind), P("data"))
     (hidden, *others), *rest = problem(0)
@@ -76,6 +77,7 @@ def test_sharded_rows_stay_so(kind):
     assert actual[0].sharding.shard_shape((4, 5)) == (1, 5)
 
 
+@pytest.mark.slow
 def test_in_value_and_grad_and_the_engine_where_a_frozen_head_costs_no_product():
     (hidden, embedding, _), labels, _ = problem(0, words=50)
     criterion = lambda hidden, labels, *, params: linear_log_probs(hidden, params[1], labels).mean()
@@ -111,6 +113,7 @@ def test_a_soft_cap_does_not_bring_a_banned_word_back(ban):
     assert_close((loss, grads), (np.log(2), (np.array([[0.5, 0]]), np.pad([-0.5, 0.5], (0, 998)))))
 
 
+@pytest.mark.slow
 def test_a_traced_smoothing_of_zero_is_none():
     bias, hidden = jnp.array([0, 0, -np.inf]), jnp.ones((1, 2))
 

@@ -189,6 +189,7 @@ def test_a_ragged_product():
     assert 0 < relative_error(half(experts), full(experts)) < 3e-3
 
 
+@pytest.mark.slow
 def test_the_cross_entropys_products_follow_autocast_unless_it_has_a_dtype():
     def loss_fn(w, **options):
         return linear_cross_entropy(300 * X, 300 * w, jnp.arange(8) % 4, **options)

@@ -175,6 +175,7 @@ def test_attention_scores_beyond_float16s_range():
     assert relative_error(jax.jit(autocast(fn, "float16"))(heads), jax.jit(fn)(heads)) < 1e-3
 
 
+@pytest.mark.slow
 def test_an_unrolled_loop_sums_its_weights_gradient_in_float32():
     def loss_fn(w):
         return sum((jnp.ones((1, 2)) @ w).sum() for _ in range(300))

@@ -31,6 +31,7 @@ def assert_fuses(step, params, state, tokens=BATCHES, tolerance=1e-5):
     assert relative_error(actual[0], params) > 5e-4
 
 
+@pytest.mark.slow
 def test_it_gives_the_update_of_the_large_batch():
     tx = GradientAccumulation(SGD, 4)
     params, _ = run(jax.jit(fuse(step_of(tx))), PARAMS, tx.init(PARAMS), BATCHES[:4])
@@ -63,12 +64,14 @@ def test_an_option_of_the_transform(options):
     assert_fuses(step_of(tx), PARAMS, tx.init(PARAMS), tolerance=1e-4)
 
 
+@pytest.mark.slow
 def test_a_flush_that_is_known_or_traced():
     assert_fuses(step_of(TX, flush=True), PARAMS, TX.init(PARAMS), tolerance=1e-4)
     traced = lambda params, state, x: step_of(TX, flush=x[0] > 11)(params, state, x)
     assert_fuses(traced, PARAMS, TX.init(PARAMS), tolerance=1e-4)
 
 
+@pytest.mark.slow
 def test_steps_1_without_parameters():
     tx = GradientAccumulation(SGD, 1)
 
@@ -80,6 +83,7 @@ def test_steps_1_without_parameters():
     assert_fuses(step, PARAMS, tx.init(PARAMS), BATCHES[:3])
 
 
+@pytest.mark.slow
 def test_autocast_skips_the_same_windows():
     tx = GradientAccumulation(SGD, 2, loss_scale=jaxaccum.DynamicLossScale(2**22, 2, 2**-12))
     step = step_of(tx, jaxaccum.autocast(loss_and_count, jnp.float16))
@@ -88,6 +92,7 @@ def test_autocast_skips_the_same_windows():
     assert (report.skipped_windows, report.updates) == (1, 2)
 
 
+@pytest.mark.slow
 def test_bfloat16_parameters():
     params = optax.tree.cast(PARAMS, jnp.bfloat16)
     step = step_of(TX)
@@ -95,6 +100,7 @@ def test_bfloat16_parameters():
     assert relative_error(fused[1].buffer, plain[1].buffer) < 2**-7
 
 
+@pytest.mark.slow
 def test_a_bfloat16_buffer_is_right_on_average_and_each_layer_has_its_own_noise():
     tx = GradientAccumulation(SGD, 1000, buffer_dtype=jnp.bfloat16)
     slopes = jnp.asarray(np.random.default_rng(0).uniform(1, 2, (32, 32)), jnp.float32)
@@ -109,6 +115,7 @@ def test_a_bfloat16_buffer_is_right_on_average_and_each_layer_has_its_own_noise(
     assert np.mean(sums[0] == sums[1]) < 0.2
 
 
+@pytest.mark.slow
 def test_a_tied_embedding_in_a_bfloat16_buffer_gives_no_warning():
     tx = GradientAccumulation(SGD, 3, buffer_dtype=jnp.bfloat16)
     step, args = step_of(tx), (PARAMS, tx.init(PARAMS), BATCHES[0])
@@ -116,12 +123,14 @@ def test_a_tied_embedding_in_a_bfloat16_buffer_gives_no_warning():
     assert relative_error(fused, plain) < 2**-7
 
 
+@pytest.mark.slow
 def test_a_step_that_is_jitted_and_has_run():
     step = jax.jit(step_of(TX))
     step(PARAMS, TX.init(PARAMS), BATCHES[0])
     assert_fuses(step, PARAMS, TX.init(PARAMS))
 
 
+@pytest.mark.slow
 def test_a_weight_that_comes_from_the_same_jit_as_the_gradient():
     def step(params, state, tokens):
         grads, count = jax.jit(jax.grad(loss_and_count, has_aux=True))(params, tokens)
@@ -151,11 +160,12 @@ def _branched(params, state, tokens):
 
 
 @pytest.mark.parametrize("step", [_scanned, _twice, _looped, _branched])
-@pytest.mark.sweep
+@pytest.mark.slow
 def test_a_step_inside_a_larger_one(step):
     assert_fuses(step, PARAMS, TX.init(PARAMS), BATCHES[:5], tolerance=1e-4)
 
 
+@pytest.mark.slow
 def test_a_fused_step_under_scan_and_vmap():
     def window(step, params, tokens):
         body = lambda carry, tokens: (step(*carry, tokens)[:2], None)
@@ -171,7 +181,7 @@ def test_a_fused_step_under_scan_and_vmap():
 
 @pytest.mark.parametrize("shares_backward_pass", [True, False])
 @pytest.mark.on_cpu
-@pytest.mark.sweep
+@pytest.mark.slow
 def test_two_optimizers(shares_backward_pass):
     other = GradientAccumulation(optax.adam(0.01, eps=1e-3), 2)
     grad_fn = jax.grad(loss_and_count, has_aux=True)
@@ -191,6 +201,7 @@ def test_two_optimizers(shares_backward_pass):
     assert_close(*(jax.tree.map(jnp.nan_to_num, x) for x in (fused, plain)), 1e-4)
 
 
+@pytest.mark.slow
 def test_parameters_that_are_unused_scalar_integer_or_used_only_together():
     params = {**PARAMS, "unused": jnp.ones(3), "gain": 1.5, "a": jnp.ones(2), "b": jnp.ones(2)}
     params["integer"] = jnp.int32(2)
@@ -207,6 +218,7 @@ def test_parameters_that_are_unused_scalar_integer_or_used_only_together():
     assert_fuses(step, params, TX.init(params), BATCHES[:4])
 
 
+@pytest.mark.slow
 def test_the_tiled_loss_with_a_learned_first_state():
     def loss_fn(params, tokens):
         h = stacked.blocks(params["start"], params["stack"]) + params["embedding"][tokens]
@@ -216,6 +228,7 @@ def test_the_tiled_loss_with_a_learned_first_state():
     assert_fuses(step_of(TX, loss_fn), params, TX.init(params), BATCHES[:4])
 
 
+@pytest.mark.slow
 def test_side_effects_keep_their_order():
     seen = []
     note = lambda name: jax.debug.callback(lambda: seen.append(name), ordered=True)
@@ -231,6 +244,7 @@ def test_side_effects_keep_their_order():
     assert seen == ["first", "second", "third"]
 
 
+@pytest.mark.slow
 def test_it_keeps_the_signature_static_arguments_and_other_results():
     def train(params, state, tokens, *, name):
         """Trains."""

@@ -44,6 +44,7 @@ def test_nnx_with_statistics_random_streams_and_metrics(inner):
     assert_close(trained(nnx.jit(fuse(inner))), trained(nnx.jit(nnx_step)))
 
 
+@pytest.mark.slow
 def test_an_nnx_object_that_the_step_returns_is_the_one_that_it_was_given():
     def step(cell, x):
         cell(*nnx.value_and_grad(lambda model: jnp.mean(model(x) ** 2))(cell.model))
@@ -106,6 +107,7 @@ def test_linen_with_statistics_and_dropout(kind):
     assert_close(trained(jax.jit(fuse(step))), trained(jax.jit(step)))
 
 
+@pytest.mark.slow
 def test_linen_with_scanned_and_rematerialised_layers():
     class Block(nn.Module):
         @nn.compact
@@ -145,6 +147,7 @@ def test_equinox_with_leaves_that_are_not_arrays(wrap):
 
 
 @pytest.mark.parametrize("wrap", [fuse, lambda step: jaxaccum.autocast(step, jnp.bfloat16)])
+@pytest.mark.slow
 def test_nnx_objects_change_their_structure_as_without_it(wrap):
     def step(model, optimizer):
         model.train()

@@ -131,7 +131,7 @@ def test_with_an_axis_name_in_pmap():
 
 
 @pytest.mark.parametrize("axes", [(None, "data"), (None, None, "data")], ids=str)
-@pytest.mark.sweep
+@pytest.mark.slow
 def test_sharded_parameters_are_not_gathered(axes):
     mesh, tx = make_mesh(4), GradientAccumulation(SGD, 2)
     params = {

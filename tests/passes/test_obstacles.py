@@ -47,6 +47,7 @@ def test_a_gradient_that_the_step_uses(cause):
     assert "clip_norm=" in message and "(32, 32, 32)" in message
 
 
+@pytest.mark.slow
 def test_the_other_leaves_are_still_fused():
     step = step_of(TX, treat=lambda grads: (grads, grads["embedding"]))
     message = warning_of(step)
@@ -61,6 +62,7 @@ def test_a_norm_that_is_never_used_is_no_obstacle():
         assert not holds_stack_gradient(fuse(step), PARAMS, TX.init(PARAMS), TOKENS)
 
 
+@pytest.mark.slow
 def test_skip_microbatch():
     tx = GradientAccumulation(optax.sgd(0.1), 3, nonfinite="skip_microbatch")
     assert 'Use "skip_window"' in warning_of(step_of(tx))
@@ -87,6 +89,7 @@ def test_a_model_that_cannot_be_taken_apart(cause, wrap):
     assert cause in message and line_of(MODELS[cause]) in message
 
 
+@pytest.mark.slow
 def test_a_gradient_that_is_an_argument():
     message = warning_of(lambda *args: TX.update(*args), PARAMS, TX.init(PARAMS))
     assert "argument of the step" in message
@@ -117,6 +120,7 @@ def test_a_derivative_of_the_update_is_not_taken_for_the_addition(derive, shape)
     assert "under vmap, grad" in warning_of(step, jnp.full(shape, 0.7), 1.3)
 
 
+@pytest.mark.slow
 def test_a_call_without_jit():
     step, args = step_of(TX), (PARAMS, TX.init(PARAMS), TOKENS)
     with pytest.warns(UserWarning, match="only under jit"):
