@@ -20,7 +20,7 @@ from jaxaccum.base.compat import Equation, Jaxpr
 from jaxaccum.base.jaxprs import Program, Scope, Values
 from jaxaccum.passes import products
 from jaxaccum.passes.products import FULL_PRECISION_SCOPE, Caster, Policy
-from jaxaccum.passes.segments import run_recomputing
+from jaxaccum.passes.stretches import run_recomputing
 
 P = ParamSpec("P")
 R = TypeVar("R")

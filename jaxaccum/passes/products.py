@@ -2,7 +2,7 @@
 
 No element-wise operation is safe in half precision for every input. Near 1, a sigmoid has no digits
 left for `1 - sigmoid(x)` or for its own slope, and a sum or a product of moderate values can pass
-float16's 65504. So these stay in float32, and segments.py keeps them out of the residuals.
+float16's 65504. So these stay in float32, and stretches.py keeps them out of the residuals.
 """
 
 import dataclasses
