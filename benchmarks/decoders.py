@@ -40,7 +40,6 @@ class Decoder:
     inner: int = 4864
     depth: int = 24
     tokens: int = 2048
-    chunk: int = 256
 
     @property
     def params(self) -> Tree:
@@ -84,13 +83,11 @@ class Decoder:
     def plain_loss(self, params: Tree, batch: Tree) -> jax.Array:
         """The mean cross entropy, from all logits at once."""
         hidden = self.hidden(params, batch["tokens"])
-        total = self._summed_loss(params["embedding"], hidden, batch["labels"], batch["mask"])
-        return total / count_tokens(batch)
+        return self.plain_head(hidden, params["embedding"], batch["labels"], batch["mask"])
 
-    def chunked_loss(self, params: Tree, batch: Tree) -> jax.Array:
-        """The same loss, from the logits of `chunk` tokens at a time."""
-        hidden = self.hidden(params, batch["tokens"])
-        return self.chunked_head(hidden, params["embedding"], batch["labels"], batch["mask"])
+    def recomputed_loss(self, params: Tree, batch: Tree) -> jax.Array:
+        """The same loss, of the model without its checkpoints, under `recompute`."""
+        return jaxaccum.recompute(unedited(self).plain_loss)(params, batch)
 
     def tiled_loss(self, params: Tree, batch: Tree) -> jax.Array:
         """The same loss, from `linear_cross_entropy`."""
@@ -109,21 +106,12 @@ class Decoder:
     ) -> jax.Array:
         return jaxaccum.linear_cross_entropy(hidden, embedding, labels, weights=mask)
 
-    def chunked_head(
+    def plain_head(
         self, hidden: jax.Array, embedding: jax.Array, labels: jax.Array, mask: jax.Array
     ) -> jax.Array:
-        @jax.checkpoint
-        def add_chunk(total: jax.Array, chunk: Any) -> tuple[jax.Array, None]:
-            return total + self._summed_loss(embedding, *chunk), None
-
-        chunks = [x.reshape(-1, self.chunk, *x.shape[2:]) for x in (hidden, labels, mask)]
-        return jax.lax.scan(add_chunk, 0.0, chunks)[0] / mask.sum()
-
-    def _summed_loss(
-        self, embedding: jax.Array, hidden: jax.Array, labels: jax.Array, mask: jax.Array
-    ) -> jax.Array:
         logits = (hidden.astype(self.half) @ embedding.astype(self.half).T).astype(jnp.float32)
-        return jnp.sum(optax.softmax_cross_entropy_with_integer_labels(logits, labels) * mask)
+        losses = optax.softmax_cross_entropy_with_integer_labels(logits, labels)
+        return jnp.sum(losses * mask) / mask.sum()
 
     def _normalised(self, x: jax.Array, gain: jax.Array) -> jax.Array:
         mean_square = jnp.mean(x * x, -1, keepdims=True)
@@ -145,6 +133,11 @@ class Decoder:
         x += project(mixed.reshape(x.shape), "out")
         h = self._normalised(x, layer["gains"][1])
         return x + project(jax.nn.silu(project(h, "gate")) * project(h, "up"), "down")
+
+
+def unedited(model: Decoder) -> Decoder:
+    """As a model library has it, with nothing in it to save memory."""
+    return dataclasses.replace(model, rematerialised=False)
 
 
 def autocast_loss(model: Decoder, half: Any) -> Callable[..., jax.Array]:
@@ -173,6 +166,12 @@ def unrolled(half: Any) -> Decoder:
 def with_lora(half: Any) -> Decoder:
     """Three billion parameters in half precision, with float32 adapters on every projection."""
     return Decoder(half, half, lora_rank=16, width=2048, inner=11008, depth=32)
+
+
+def eight_billion(half: Any, *, scanned: bool) -> Decoder:
+    """Of Qwen3-8B's widths, with float32 adapters on every projection."""
+    sizes = {"width": 4096, "inner": 12288, "depth": 34}
+    return unedited(Decoder(half, half, scanned=scanned, lora_rank=16, **sizes))
 
 
 def keeping_activations() -> Decoder:

@@ -117,16 +117,16 @@ def on_one(chip: Chip, tree: Any) -> Any:
 
 def compile_for(chip: Chip, fn: Callable[..., Any], *args: Any, donated: int = 0) -> Plan:
     """Compiles `fn` for arguments that are `placed` on `chip`, and donates the first so many."""
-    return compile_lowered(chip, jax.jit(fn, donate_argnums=range(donated)).lower(*args))
+    return compile_traced(chip, jax.jit(fn, donate_argnums=range(donated)).trace(*args))
 
 
-def compile_lowered(chip: Chip, lowered: jax.stages.Lowered) -> Plan:
+def compile_traced(chip: Chip, traced: jax.stages.Traced) -> Plan:
     with tempfile.TemporaryDirectory() as folder:
         options: dict[str, Any] = {}
         dumps = chip.gpu_figures is not None and not compat.DESCRIBES_ABSENT_GPUS
         if dumps:
             options = {"xla_dump_to": folder, "xla_gpu_enable_triton_gemm": False}
-        compiled = lowered.compile(options)
+        compiled = traced.lower().compile(options)
         if dumps:
             hlo = next(pathlib.Path(folder).glob("*gpu_after_optimizations.txt")).read_text()
         else:

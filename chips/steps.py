@@ -13,7 +13,7 @@ import jaxaccum
 from benchmarks import training
 from benchmarks.decoders import Decoder, autocast_loss, engine_for, size_of
 from benchmarks.training import STEPS, Loss, Step, clipped, on_each_replica, ours, step_of
-from chips.compilers import Chip, Plan, compile_for, compile_lowered, on_one, placed
+from chips.compilers import Chip, Plan, compile_for, compile_traced, on_one, placed
 
 
 class Need(NamedTuple):
@@ -79,16 +79,16 @@ def engine_arguments(chip: Chip, engine: jaxaccum.Engine, model: Decoder, rows: 
 def fit(chip: Chip, model: Decoder, **options: Any) -> Need:
     """The larger of the programs that `fit` runs."""
     engine = colab_engine(model, **options)
-    lowered = engine._programs.lowered_for_fit(*engine_arguments(chip, engine, model))
-    plan = max(compile_lowered(chip, program) for program in lowered.values())
+    traced = engine._programs.traced_for_fit(*engine_arguments(chip, engine, model))
+    plan = max(compile_traced(chip, program) for program in traced.values())
     return Need(plan.total, overhead(plan.total, model.params), plan.hlo)
 
 
 def accumulating(chip: Chip, model: Decoder, **options: Any) -> int:
     """The bytes of `fit`'s accumulating program, which is the one that grows with the tokens."""
     engine = colab_engine(model, **options)
-    lowered = engine._programs.accumulate.lower(*engine_arguments(chip, engine, model))
-    return compile_lowered(chip, lowered).total
+    traced = engine._programs.accumulate.trace(*engine_arguments(chip, engine, model))
+    return compile_traced(chip, traced).total
 
 
 class Shared(NamedTuple):
@@ -106,18 +106,50 @@ def on_all(chip: Chip, model: Decoder, *, split: bool, fused: bool = True) -> Sh
     state = engine.init(placed(model.params, jax.NamedSharding(mesh, jax.P())))
     batch = placed(model.batch(mesh.size), jax.NamedSharding(mesh, jax.P("data")))
 
-    lowered = engine._programs.lowered_for_fit(state, batch)
+    traced = engine._programs.traced_for_fit(state, batch)
     if fused:
         step = step_of(tx, model.tiled_loss, on_each_replica(mesh))
         jitted = jax.jit(jaxaccum.fuse(step), donate_argnums=(0, 1))
-        lowered["fused"] = jitted.lower(state.params, state.opt_state, batch)
+        traced["fused"] = jitted.trace(state.params, state.opt_state, batch)
     leaves = jax.tree.leaves((state.params, state.opt_state))
     staying = sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in leaves)
-    return Shared(staying, {name: compile_lowered(chip, x) for name, x in lowered.items()})
+    return Shared(staying, {name: compile_traced(chip, x) for name, x in traced.items()})
 
 
 def lora(chip: Chip, model: Decoder) -> int:
     return fit(chip, model, frozen=lambda path: "lora" not in path).total
+
+
+def recomputed(chip: Chip, model: Decoder) -> Need:
+    """A fused step of the model without its checkpoints and with all logits."""
+    return micro_step(chip, ours(), model, model.recomputed_loss, fused=True)
+
+
+def on_four_bits(chip: Chip, model: Decoder) -> int:
+    """A fused LoRA step whose loss begins by unpacking all the weights, in blocks of 64."""
+    shapes = model.params
+    adapted = jax.tree.map_with_path(lambda path, _: "lora" in jax.tree_util.keystr(path), shapes)
+
+    def packed(is_adapter: bool, x: Any) -> Any:
+        rows, blocks = x.shape[:-1], x.shape[-1] // 64
+        codes = jax.ShapeDtypeStruct((*rows, blocks, 32), jnp.uint8)
+        return None if is_adapter else (codes, jax.ShapeDtypeStruct((*rows, blocks, 1), x.dtype))
+
+    def unpacked(like: Any, adapter: Any, base: Any) -> jax.Array:
+        if base is None:
+            return adapter
+        codes, scales = base
+        levels = jnp.linspace(-1, 1, 16)[jnp.concatenate([codes >> 4, codes & 15], -1)]
+        return (levels * scales).astype(like.dtype).reshape(like.shape)
+
+    def loss_fn(adapters: Any, given: Any) -> jax.Array:
+        base, batch = given
+        return model.plain_loss(jax.tree.map(unpacked, shapes, adapters, base), batch)
+
+    adapters = jax.tree.map(lambda is_adapter, x: x if is_adapter else None, adapted, shapes)
+    tx, given = ours(), (jax.tree.map(packed, adapted, shapes), model.batch(1))
+    step = jaxaccum.fuse(step_of(tx, jaxaccum.recompute(loss_fn)))
+    return need_of(chip, tx, step, adapters, given).total
 
 
 def gradient(chip: Chip, loss_fn: Any, model: Decoder) -> int:

@@ -6,29 +6,30 @@ import pytest
 from hlo import waits
 
 import jaxaccum
-from benchmarks.decoders import Decoder, size_of, with_lora
-from benchmarks.training import (
-    ours,
-)
+from benchmarks.decoders import Decoder, size_of, unedited, with_lora
+from benchmarks.training import ours
 from chips import steps
-from chips.compilers import compile_for, compile_lowered, on_one
+from chips.compilers import compile_for, compile_traced, on_one
 
 
 def assert_in_place(chip, total, model):
     assert steps.overhead(total, model.params) <= (1.1 if chip.name == "v5e" else 0.5)
 
 
-@pytest.mark.parametrize(("head", "microbatch_size"), [("tiled_head", None), ("chunked_head", 1)])
-def test_fit_adds_into_the_buffer_in_colabs_own_case(chip, head, microbatch_size):
+@pytest.mark.parametrize("microbatch_size", [None, 1], ids=["tiled_head", "recomputed"])
+def test_fit_adds_into_the_buffer_in_colabs_own_case(chip, microbatch_size):
     model = Decoder(chip.half)
-    engine = steps.colab_engine(model, getattr(model, head), microbatch_size=microbatch_size)
+    engine = steps.colab_engine(model)
+    if microbatch_size:
+        options = {"recompute": True, "microbatch_size": microbatch_size}
+        engine = steps.colab_engine(unedited(model), model.plain_head, **options)
     args = steps.engine_arguments(chip, engine, model, rows=4 if microbatch_size else 1)
-    lowered = engine._programs.lowered_for_fit(*args)
-    accumulating = compile_lowered(chip, lowered["accumulating"])
+    traced = engine._programs.traced_for_fit(*args)
+    accumulating = compile_traced(chip, traced["accumulating"])
     assert_in_place(chip, accumulating.total, model)
     assert waits(accumulating.hlo) == 0
     if microbatch_size is None:  # Closing does not depend on it.
-        assert steps.overhead(compile_lowered(chip, lowered["closing"]).total, model.params) <= 0.1
+        assert steps.overhead(compile_traced(chip, traced["closing"]).total, model.params) <= 0.1
 
 
 @pytest.mark.only("T4")
@@ -42,9 +43,9 @@ def test_a_bfloat16_buffer_is_added_to_in_place(chip):
     model = Decoder(chip.half)
     tx = ours(loss_scale=jaxaccum.DynamicLossScale(), buffer_dtype=jnp.bfloat16)
     engine = steps.colab_engine(model, tx=tx)
-    lowered = engine._programs.lowered_for_fit(*steps.engine_arguments(chip, engine, model))
+    traced = engine._programs.traced_for_fit(*steps.engine_arguments(chip, engine, model))
     # The buffer saves 0.5, but the tied embedding's terms are first summed in float32, for 0.26.
-    total = compile_lowered(chip, lowered["accumulating"]).total
+    total = compile_traced(chip, traced["accumulating"]).total
     assert steps.overhead(total, model.params) <= 0.5 - 0.5 + 0.26
 
 

@@ -1,13 +1,11 @@
 """The memory of `value_and_grad` under the chips' compilers."""
 
 from benchmarks.decoders import Decoder
-from benchmarks.training import (
-    our_split,
-)
+from benchmarks.training import our_split
 from chips import steps
 
 
 def test_gradients_are_added_in_place(chip):
     model = Decoder(chip.half)
-    need = steps.whole_batch(chip, our_split, model, model.chunked_loss)
+    need = steps.whole_batch(chip, our_split, model, model.recomputed_loss)
     assert need.overhead <= (1.1 if chip.name == "v5e" else 0.5)

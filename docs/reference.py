@@ -27,6 +27,7 @@ SUBJECTS = {
     "[Whole batches](whole-batch.md)": (
         "value_and_grad check_equivalence Equivalence suggest_microbatch_size"
     ),
+    "[Memory](memory.md)": "recompute",
     "[Losses](losses.md)": "linear_cross_entropy linear_log_probs microbatched Mean",
     "[Several devices](devices.md)": "per_replica fold_replicas",
     "Flax": "AccumulationCell TrainState",

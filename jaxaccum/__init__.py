@@ -18,7 +18,7 @@ from jaxaccum.core.transform import GradientAccumulation, Update, flush
 from jaxaccum.data.padding import Padding
 from jaxaccum.data.windows import Windows, accumulate_gradient, windows
 from jaxaccum.diagnostics.equivalence import Equivalence, check_equivalence
-from jaxaccum.diagnostics.memory import Temporary, suggest_microbatch_size
+from jaxaccum.diagnostics.memory import Temporary, Whole, suggest_microbatch_size
 from jaxaccum.engine.hooks import EMA, EarlyStopping, Hook
 from jaxaccum.engine.memory import Memory
 from jaxaccum.engine.state import EngineState, Pending
@@ -29,6 +29,7 @@ from jaxaccum.losses.cross_entropy import linear_cross_entropy, linear_log_probs
 from jaxaccum.parallel.layouts import per_replica
 from jaxaccum.passes.autocast import autocast, full_precision
 from jaxaccum.passes.fuse import fuse
+from jaxaccum.passes.recompute import recompute
 
 if TYPE_CHECKING:
     from jaxaccum.adapters.cell import AccumulationCell
@@ -69,6 +70,7 @@ __all__ = [
     "linear_log_probs",
     "microbatched",
     "per_replica",
+    "recompute",
     "report",
     "reset",
     "restore_checkpoint",
@@ -80,7 +82,7 @@ __all__ = [
 ]
 
 # A state, a transform or a result may hold these too, and so may its pickle.
-_HELD = Bfloat16State, Memory, Pending, Temporary, Update, WindowSums
+_HELD = Bfloat16State, Memory, Pending, Temporary, Update, Whole, WindowSums
 for _stored in (*_HELD, *map(globals().get, __all__)):
     if isinstance(_stored, type):
         _stored.__module__ = __name__

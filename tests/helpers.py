@@ -12,6 +12,8 @@ import optax
 import pytest
 
 import jaxaccum
+from jaxaccum.base.jaxprs import size_of
+from jaxaccum.base.origins import Frame
 
 FIXTURES = pathlib.Path(__file__).parent / "fixtures"
 NAN = float("nan")
@@ -78,6 +80,12 @@ def relative_error(actual, expected):
         np.concatenate([x.astype(float).ravel() for x in _numbers(t)]) for t in (actual, expected)
     )
     return np.linalg.norm(a - b) / np.linalg.norm(b)
+
+
+def largest_array(fn, *args):
+    """The elements of the largest array that is made anywhere in `fn`."""
+    equations = Frame(jax.make_jaxpr(fn)(*args)).everything()
+    return max(size_of(var) for _, eqn in equations for var in eqn.outvars)
 
 
 def apply(tx, params, state, grads, **keywords):

@@ -1,6 +1,6 @@
 """Random losses that use their parameters in every way that adding in place has to understand.
 
-Each is checked in `value_and_grad`, and in a random training step under `fuse`.
+Each is checked in `value_and_grad`, in a random training step under `fuse`, and with `recompute`.
 `python tests/random_programs.py 1000` checks so many of them, where the tests check a few.
 """
 
@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import random_tilings
 
 import jaxaccum
 
@@ -230,8 +231,18 @@ def fused_error_of(seed):
         return distance(run(jax.jit(jaxaccum.fuse(step))), run(jax.jit(step)))
 
 
+def recomputed_error_of(seed):
+    """Three of four seeds give a program with large arrays, and the others one from here."""
+    if seed % 4:
+        return distance(*random_tilings.outcomes(seed))
+    layer, params, rows, _ = random_problem(np.random.default_rng(seed))
+    loss_fn = lambda params: jnp.sum(jnp.sin(layer(rows[0], *params) + 1))
+    losses = jaxaccum.recompute(loss_fn, tile_bytes=4 * N * (1 + seed % 3)), loss_fn
+    return distance(*(jax.jit(jax.value_and_grad(fn))(params) for fn in losses))
+
+
 if __name__ == "__main__":
-    checks = {"value_and_grad": error_of, "fuse": fused_error_of}
+    checks = {"value_and_grad": error_of, "fuse": fused_error_of, "recompute": recomputed_error_of}
     any_wrong = False
     for name in sys.argv[2:] or checks:
         errors = []

@@ -73,6 +73,11 @@ def scan_counts(eqn: Equation) -> tuple[int, int]:
     return len(constants), len(carry)
 
 
+def top_k_axis(eqn: Equation) -> int:
+    """Before 0.8, it is always the last."""
+    return eqn.params.get("axis", -1) % eqn.invars[0].aval.ndim
+
+
 def manual_axes(eqn: Equation) -> frozenset[Any]:
     """The mesh axes that a `shard_map` maps over. They have their new name from 0.10.2."""
     return eqn.params["manual_axes" if "manual_axes" in eqn.params else "newly_manual_axes"]

@@ -5,6 +5,7 @@ A pass says how some equations are computed, in ordinary JAX. All others run as 
 
 import collections
 import contextlib
+import functools
 import pathlib
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
@@ -34,9 +35,9 @@ class Program(NamedTuple):
 
     @property
     def inputs(self) -> list[core.Var]:
-        """What its equations read and do not make."""
+        """What it reads or hands on, and does not make."""
         made = {var for eqn in self.equations for var in eqn.outvars}
-        read = (var for eqn in self.equations for var in variables(eqn.invars))
+        read = variables([*(x for eqn in self.equations for x in eqn.invars), *self.results])
         return list(dict.fromkeys(var for var in read if var not in made))
 
 
@@ -92,6 +93,8 @@ def run_segment(segment: Program, inputs: Values) -> Values:
 
 def as_written(eqn: Equation, operands: Values) -> Values:
     with eqn.ctx.manager:
+        if eqn.primitive is _PART:
+            return evaluate(eqn.params["jaxpr"], operands)
         results = compat.bind(eqn, operands)
     return results if eqn.primitive.multiple_results else [results]
 
@@ -139,22 +142,61 @@ def mapped_like(eqn: Equation, fn: Callable[..., Any], **specs: Any) -> Callable
     )
 
 
-def inlined(jaxpr: Jaxpr, inputs: Values, opens: Callable[[Equation], bool]) -> Jaxpr:
-    """`jaxpr` at those inputs, with the bodies of the calls that `opens` in their place."""
+def opening(opens: Callable[[Equation], bool], otherwise: Apply | None = None) -> Apply:
+    """Runs the body of each call that `opens` in its place, and any other equation `otherwise`."""
 
     def apply(eqn: Equation, operands: Values) -> Values:
-        if not (is_plain_jit(eqn) and opens(eqn)):
-            return as_written(eqn, operands)
+        if not opens(eqn):
+            return (otherwise or as_written)(eqn, operands)
+        body = bodies_of(eqn)[0]
+        scope, (equations, results) = Scope.of(body, operands), Program.of(body)
+        # The body of a library's function does not know the user's line, but its call does.
+        if _is_in_library(compat.open_jaxpr(body).debug_info.func_filename or ""):
+            calls = eqn.source_info.traceback
+            equations = [
+                x.replace(source_info=x.source_info.replace(traceback=calls)) for x in equations
+            ]
         with eqn.ctx.manager:
-            return evaluate(eqn.params["jaxpr"], operands, apply)
+            scope.run(equations, apply)
+        return scope.read(results)
 
-    return jax.make_jaxpr(lambda: evaluate(jaxpr, inputs, apply))()
+    return apply
+
+
+def inlined(jaxpr: Jaxpr, inputs: Values, opens: Callable[[Equation], bool]) -> Jaxpr:
+    """`jaxpr` at those inputs, with the bodies of the calls that `opens` in their place."""
+    return jax.make_jaxpr(lambda: evaluate(jaxpr, inputs, opening(opens)))()
+
+
+# Holds a pass's own work in a list of equations. JAX never sees it.
+_PART = core.Primitive("jaxaccum_part")
+
+
+def as_part(
+    like: Equation, fn: Callable[[Values], Values], inputs: Sequence[Atom], results: Sequence[Atom]
+) -> Equation:
+    """An equation at the line of `like`, which computes `results` as `fn(inputs)`."""
+    with like.ctx.manager:
+        body = jax.make_jaxpr(lambda *values: fn(list(values)))(*(x.aval for x in inputs))
+    params = {"jaxpr": body, "stands_for": like.primitive.name}
+    return like.replace(primitive=_PART, params=params, invars=list(inputs), outvars=list(results))
+
+
+def name_of(eqn: Equation) -> str:
+    """That of its primitive, or for a part, that of the equation in whose place it stands."""
+    return eqn.params["stands_for"] if eqn.primitive is _PART else eqn.primitive.name
+
+
+def within(eqn: Equation) -> Iterator[Equation]:
+    """`eqn`, and every equation in its bodies."""
+    yield eqn
+    for body in bodies_of(eqn):
+        for inner in Program.of(body).equations:
+            yield from within(inner)
 
 
 def contains(eqn: Equation, wanted: Callable[[Equation], bool]) -> bool:
-    """Whether `eqn` is wanted, or any equation in its bodies."""
-    inner = (x for body in bodies_of(eqn) for x in Program.of(body).equations)
-    return wanted(eqn) or any(contains(x, wanted) for x in inner)
+    return any(map(wanted, within(eqn)))
 
 
 def has_primitive(eqn: Equation, names: Collection[str]) -> bool:
@@ -176,6 +218,15 @@ def has_side_effects(eqn: Equation) -> bool:
 
 def variables(atoms: Sequence[Atom]) -> list[core.Var]:
     return [atom for atom in atoms if isinstance(atom, core.Var)]
+
+
+def size_of(atom: Atom) -> int:
+    """Its number of elements. A reference or a token has none."""
+    return atom.aval.size if isinstance(atom.aval, jax.core.ShapedArray) else 0
+
+
+def bytes_of(atom: Atom) -> int:
+    return size_of(atom) and size_of(atom) * atom.aval.dtype.itemsize
 
 
 def readers_in(equations: Sequence[Equation]) -> dict[core.Var, list[Equation]]:
@@ -217,7 +268,7 @@ def lines_of(eqn: Equation) -> list[tuple[str, int]]:
     return [(frame.file_name, frame.line_num) for frame in traceback.frames] if traceback else []
 
 
-_LIBRARIES = {"jax", "jaxaccum", "optax", "flax", "equinox"}
+_LIBRARIES = {"jax", "jaxaccum", "optax", "flax", "equinox", "keras"}
 
 
 def users_line(calls: Iterable[tuple[str, int]]) -> str | None:
@@ -225,6 +276,7 @@ def users_line(calls: Iterable[tuple[str, int]]) -> str | None:
     return next((f"{file}:{line}" for file, line in calls if not _is_in_library(file)), None)
 
 
+@functools.cache
 def _is_in_library(file: str) -> bool:
     """Whether the file is in one of the packages through which a user's step is traced."""
     packages = (x for x in pathlib.Path(file).parents if (x / "__init__.py").exists())

@@ -23,11 +23,11 @@ SELECTING = {"gather", "dynamic_slice"}  # All operands but the first are indice
 SUMS = {"add", "add_any", "sub", "concatenate", "stack"}  # Linear in all operands together.
 LINEAR = HANDING_ON | RESHAPING | {"neg", "reduce_sum", "transpose", "slice"}  # In the first.
 
+_REARRANGING = {"pad", "concatenate", "rev", "slice", "split", "transpose"}
 # The backward pass of these needs no value of the forward pass.
-KEEPING_NOTHING = RESHAPING | {
-    *("add", "add_any", "sub", "neg", "convert_element_type", "copy", "stop_gradient", "pad"),
-    *("concatenate", "rev", "slice", "split", "transpose"),
-}
+KEEPING_NOTHING = RESHAPING | _REARRANGING | {
+    *("add", "add_any", "sub", "neg", "convert_element_type", "copy", "stop_gradient"),
+}  # fmt: skip
 # Element-wise work, which costs little to do again.
 CHEAP = KEEPING_NOTHING | {
     *("mul", "div", "abs", "sign", "max", "min", "clamp", "square", "integer_pow", "pow"),
@@ -35,5 +35,20 @@ CHEAP = KEEPING_NOTHING | {
     *("erf", "erfc", "select_n", "eq", "ne", "lt", "le", "gt", "ge", "and", "or", "not"),
 }
 
-DRAWS = {"random_bits", "random_split"}
-UNREPEATABLE = {"axis_index", "io_callback", "get"}  # What these give may differ without any input.
+# Each element of the result of these comes from the elements at its own position.
+ELEMENTWISE = HANDING_ON | (CHEAP - RESHAPING - _REARRANGING) | {
+    *("rem", "floor", "ceil", "round", "nextafter", "cbrt", "is_finite", "reduce_precision"),
+    *("tan", "asin", "acos", "atan", "atan2", "sinh", "cosh", "asinh", "acosh", "atanh"),
+    *("erf_inv", "lgamma", "digamma", "real", "imag", "conj", "complex", "population_count"),
+    *("xor", "shift_left", "shift_right_logical", "shift_right_arithmetic", "threefry2x32"),
+}  # fmt: skip
+REDUCTIONS = {
+    *("reduce_sum", "reduce_max", "reduce_min", "reduce_prod", "reduce_and", "reduce_or"),
+    *("argmax", "argmin"),
+}
+CUMULATIVE = {"cumsum", "cumprod", "cummax", "cummin", "cumlogsumexp"}
+POOLING = {"reduce_window_sum", "reduce_window_max", "reduce_window_min"}
+
+DRAWS = {"random_bits", "random_split", "threefry2x32"}
+# What these give may differ without any input.
+UNREPEATABLE = {"axis_index", "io_callback", "get", "rng_uniform"}

@@ -3,17 +3,20 @@
 import functools
 import math
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import jax
 import optax
 
 from jaxaccum.base import arguments, jaxprs, trees
+from jaxaccum.base.compat import Jaxpr
+from jaxaccum.base.origins import Frame
 from jaxaccum.base.trees import PyTree
 from jaxaccum.gradients.contribution import WeightFn
 from jaxaccum.gradients.value_and_grad import LossFn, value_and_grad
 from jaxaccum.parallel import batches
+from jaxaccum.passes.regions import why_whole
 
 _MAX_PROBES = 12
 _MAX_GROWTH = 8
@@ -109,7 +112,7 @@ def suggest_microbatch_size(
     if needed(1) > budget:
         raise ValueError(
             f"Nothing fits in {readable(budget)}: one row needs {readable(predicted(1))}, or "
-            f"{readable(needed(1))} with headroom={headroom:g}. Try jax.checkpoint, autocast or "
+            f"{readable(needed(1))} with headroom={headroom:g}. Try recompute, autocast or "
             "shorter rows."
         )
     size = _largest_fitting(needed, budget, rows)
@@ -189,6 +192,28 @@ class Temporary(NamedTuple):
     dtype: str  # As XLA names it, such as "f32".
     shape: tuple[int, ...]
     line: str | None  # The user's `file:line`, if the compiler has kept it.
+
+
+class Whole(NamedTuple):
+    """A large array that `recompute` could not cut."""
+
+    size: int
+    dtype: str
+    shape: tuple[int, ...]
+    line: str | None
+    reason: str
+
+
+def left_whole(programs: Sequence[Jaxpr]) -> list[Whole]:
+    """One array for each line and reason, the largest first."""
+    found = []
+    for frame, eqn in (x for program in programs for x in Frame(program).everything()):
+        if (reason := why_whole(eqn)) and eqn.outvars and "transpose(" not in jaxprs.scopes_of(eqn):
+            array, line = eqn.outvars[0], frame.users_line(eqn)
+            dtype = array.aval.str_short(short_dtypes=True).partition("[")[0]
+            found.append(Whole(jaxprs.bytes_of(array), dtype, array.aval.shape, line, reason))
+    largest = {(x.line, x.reason): x for x in sorted(found, key=lambda x: x.size)}
+    return sorted(largest.values(), key=lambda x: -x.size)
 
 
 def largest_in(hlo: str, count: int) -> list[Temporary]:

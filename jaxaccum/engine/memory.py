@@ -10,7 +10,14 @@ import jax
 from jaxaccum.base import trees
 from jaxaccum.base.trees import PyTree
 from jaxaccum.data.batch import Batch
-from jaxaccum.diagnostics.memory import Temporary, compiled_bytes, largest_in, readable
+from jaxaccum.diagnostics.memory import (
+    Temporary,
+    Whole,
+    compiled_bytes,
+    largest_in,
+    left_whole,
+    readable,
+)
 from jaxaccum.engine.programs import Programs, parted
 from jaxaccum.engine.state import EngineState
 
@@ -25,28 +32,36 @@ class Memory:
         programs: What each program needs, by what it does.
         largest: The largest temporary arrays of the largest program. Each has a `size`, a `dtype`,
             a `shape`, and your `line` if the compiler has kept it.
+        whole: The largest arrays that `recompute` could not cut into tiles. Each has the same
+            fields, and a `reason`.
     """
 
     total: int
     parts: dict[str, int]
     programs: dict[str, int]
     largest: tuple[Temporary, ...] = ()
+    whole: tuple[Whole, ...] = ()
 
     def __str__(self) -> str:
         parts = {**self.parts, "total": self.total}
         lines = [f"{name:<26}{readable(size):>14}" for name, size in parts.items() if size]
         programs = ", ".join(f"{name} needs {readable(x)}" for name, x in self.programs.items())
         lines += ["The largest temporary arrays:"] * bool(self.largest)
-        for size, dtype, shape, line in self.largest:
-            array, where = f"{dtype}{list(shape)}", os.path.basename(line or "")
-            lines.append(f"  {array:<24}{readable(size):>14}  {where}".rstrip())
+        lines += map(_described, self.largest)
+        lines += ["What recompute leaves whole:"] * bool(self.whole)
+        lines += [f"{_described(array)}: {array.reason}" for array in self.whole]
         return "\n".join([*lines, f"Compiled for each device, not run: {programs}."])
+
+
+def _described(array: Temporary | Whole) -> str:
+    kind, where = f"{array.dtype}{list(array.shape)}", os.path.basename(array.line or "")
+    return f"  {kind:<24}{readable(array.size):>14}  {where}".rstrip()
 
 
 def measure(
     programs: Programs, state: EngineState, batch: Batch, eval_batch: Batch | None
 ) -> Memory:
-    lowered = programs.lowered_for_fit(state, batch)
+    traced = programs.traced_for_fit(state, batch)
     own, base = parted(programs.setup, state)
 
     def need(program: jax.stages.Compiled) -> int:
@@ -55,10 +70,11 @@ def measure(
         unread = _size((own, base)) - analysis.argument_size_in_bytes
         return compiled_bytes(program) + min(max(unread, 0), _size(base))
 
-    compiled = {name: program.compile() for name, program in lowered.items()}
+    compiled = {name: program.lower().compile() for name, program in traced.items()}
     needs = {name: need(program) for name, program in compiled.items()}
     if eval_batch is not None:
-        compiled["evaluating"] = programs.evaluate.lower(state, eval_batch, 0).compile()
+        traced["evaluating"] = programs.evaluate.trace(state, eval_batch, 0)
+        compiled["evaluating"] = traced["evaluating"].lower().compile()
         stats: Any = compiled["evaluating"].memory_analysis()
         # It reads only a part of the state, but all of that stays.
         working = stats.temp_size_in_bytes + stats.output_size_in_bytes
@@ -76,7 +92,10 @@ def measure(
     parts["batch"] = min(_size(batch), max(total - sum(parts.values()), 0))
     parts["activations and scratch"] = max(total - sum(parts.values()), 0)
     temporaries = largest_in(compiled[largest].as_text() or "", count=4)
-    return Memory(total=total, parts=parts, programs=needs, largest=tuple(temporaries))
+    whole = left_whole([program.jaxpr for program in traced.values()])[:4]
+    return Memory(
+        total=total, parts=parts, programs=needs, largest=tuple(temporaries), whole=tuple(whole)
+    )
 
 
 def _size(tree: PyTree) -> int:

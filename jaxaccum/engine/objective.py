@@ -25,6 +25,7 @@ from jaxaccum.parallel import batches
 from jaxaccum.parallel.layouts import SINGLE, Replication
 from jaxaccum.passes.autocast import autocast, run_in_half
 from jaxaccum.passes.products import Policy
+from jaxaccum.passes.recompute import recompute
 
 
 def run_pass(
@@ -54,7 +55,9 @@ def run_pass(
         own = state._replace(params=with_trained(given.params, params))
         run_model = functools.partial(_run_model, setup, scoring, own, training)
         if setup.coupled and size is not None:
-            applied = _in_parts(run_model, scoring, given, size)
+            applied = _in_parts(
+                recompute(run_model) if setup.recomputes else run_model, scoring, given, size
+            )
         else:
             applied = run_model(given.batch, given.state, given.extra)
         score = _score(setup, scoring, own.params, *pool.gathered((applied.outputs, given.batch)))
@@ -68,6 +71,7 @@ def run_pass(
         is_split=uses_criterion and training and not is_alone,
         is_whole=training and is_alone,
         lengths=setup.scoring.lengths,
+        stand_in=recompute(on_pool) if setup.recomputes else None,
     )
 
     def evaluate(given: Inputs) -> Outputs:

@@ -83,8 +83,8 @@ class Donating(Generic[P, Result]):
         own, result = self.jitted(own, base, *args, **kwargs)
         return joined(self.setup, own, base), result
 
-    def lower(self, state: EngineState, *args: P.args, **kwargs: P.kwargs) -> jax.stages.Lowered:
-        return self.jitted.lower(*parted(self.setup, state), *args, **kwargs)
+    def trace(self, state: EngineState, *args: P.args, **kwargs: P.kwargs) -> jax.stages.Traced:
+        return self.jitted.trace(*parted(self.setup, state), *args, **kwargs)
 
 
 class Programs:
@@ -104,13 +104,13 @@ class Programs:
         self.close = Donating(steps.close, setup)
         self.after_microstep = Donating(steps.after_microstep, setup)
 
-    def lowered_for_fit(self, state: EngineState, batch: Batch) -> dict[str, jax.stages.Lowered]:
+    def traced_for_fit(self, state: EngineState, batch: Batch) -> dict[str, jax.stages.Traced]:
         """The programs that `fit` runs, by what they do."""
         if not self.setup.tx.keeps_buffer:
-            return {"stepping": self.train.lower(state, batch, False)}
-        accumulating = self.accumulate.lower(state, batch)
+            return {"stepping": self.train.trace(state, batch, False)}
+        accumulating = self.accumulate.trace(state, batch)
         loss: Any = jax.ShapeDtypeStruct((), accumulating.out_info[1].loss.dtype)
-        return {"accumulating": accumulating, "closing": self.close.lower(state, loss, False)}
+        return {"accumulating": accumulating, "closing": self.close.trace(state, loss, False)}
 
 
 def _keeping_the_state(backward: Step[..., Any], setup: Setup) -> Callable[..., Any]:

@@ -94,6 +94,7 @@ class Setup:
     scoring: ByCriterion
     hooks: tuple[Hook[Any], ...]
     half_dtype: np.dtype | None
+    recomputes: bool
     rows_at_a_time: int | None  # On one replica.
     coupled: bool
     train_metrics: bool

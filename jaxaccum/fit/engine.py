@@ -83,6 +83,8 @@ class Engine:
         train_metrics: Whether training computes the metrics too, and not only evaluation.
         autocast: `jnp.bfloat16` or `jnp.float16`, to run the model under `autocast`. With
             float16, a transform without a loss scale gets a dynamic one that starts at 4,096.
+        recompute: Runs the model, the criterion and the metrics together under `recompute`, in
+            training and in evaluation.
         microbatch_size: Splits each batch further, as `value_and_grad` does.
         coupled: For a loss that compares rows. Only the model is split, as by `microbatched`, and
             the criterion and the metrics see the outputs for the whole batch, from all devices.
@@ -118,6 +120,7 @@ class Engine:
         finish_metrics: Finish | None = None,
         train_metrics: bool = False,
         autocast: DTypeLike | None = None,
+        recompute: bool = False,
         microbatch_size: int | None = None,
         coupled: bool = False,
         frozen: Frozen = None,
@@ -138,6 +141,10 @@ class Engine:
             microbatch_size = arguments.positive_int("microbatch_size", microbatch_size)
         elif coupled and tx.mesh is None:
             raise ValueError("coupled=True needs a microbatch_size, or nothing is split.")
+        if not isinstance(recompute, bool | np.bool_):
+            raise TypeError(
+                f"recompute must be True or False, got {arguments.describe(recompute)}."
+            )
         if train_metrics and metrics_fn is None and finish_metrics is None:
             raise ValueError("train_metrics=True needs a metrics_fn or finish_metrics.")
         if not isinstance(hooks, Sequence) or not all(isinstance(hook, Hook) for hook in hooks):
@@ -155,6 +162,7 @@ class Engine:
             scoring=ByCriterion(criterion=criterion, keyword_inputs=keyword_inputs, **functions),
             hooks=tuple(hooks),
             half_dtype=half,
+            recomputes=recompute,
             rows_at_a_time=microbatch_size and tx.layout.rows_each(microbatch_size),
             coupled=coupled,
             train_metrics=train_metrics,

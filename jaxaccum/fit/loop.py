@@ -289,8 +289,8 @@ class Run:
         if "RESOURCE_EXHAUSTED" in str(error):
             error.add_note(
                 "print(engine.memory(state, batch)) shows what takes the memory. Try, in this "
-                "order, fewer rows with more steps, jax.checkpoint around each block, "
-                "linear_cross_entropy, autocast=, and a bfloat16 buffer or parameters."
+                "order, recompute=True, fewer rows with more steps, autocast=, and a bfloat16 "
+                "buffer or parameters."
             )
         if is_lost(self.state):
             latest = self.saver.latest()

@@ -184,6 +184,7 @@ class Inspected:
         is_whole: Whether its gradient is a whole update's. A guard such as `max(count, 1)` then
             stays, as it would in the large batch.
         lengths: Gives the numbers that might be that of a batch's rows.
+        stand_in: Gives the same results as `evaluate`, and is run in its place.
     """
 
     evaluate: Evaluate
@@ -191,10 +192,12 @@ class Inspected:
     is_split: bool
     is_whole: bool = False
     lengths: Callable[[PyTree], Collection[int]] = lambda batch: ()
+    stand_in: Evaluate | None = None
     _traces: list["_Trace"] = dataclasses.field(default_factory=list)
 
     def __call__(self, inputs: Inputs) -> Outputs:
-        outputs = self.evaluate(inputs)  # First, so that its errors come from the plain call.
+        # First, so that its errors come from the plain call.
+        outputs = (self.stand_in or self.evaluate)(inputs)
         if not (self.finds_counts or self.is_split):
             return outputs
         trace = self._trace_for(inputs)

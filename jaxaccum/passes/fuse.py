@@ -125,7 +125,7 @@ def run_fused(jaxpr: Jaxpr, inputs: Values) -> tuple[Values, list[Obstacle]]:
 
 def _may_run_apart(call: Equation) -> bool:
     """Whether the insides of a call may have to, as those of a loss and its gradient do."""
-    if mark.ADDITION.is_on(call) or mark.HANDOUT.is_on(call):
+    if not jaxprs.is_plain_jit(call) or mark.ADDITION.is_on(call) or mark.HANDOUT.is_on(call):
         return False
     return len(call.outvars) > 1 or jaxprs.has_primitive(call, {"shard_map"}) or has_addition(call)
 

@@ -120,8 +120,8 @@ class Caster:
         def multiply(*factors: jax.Array) -> jax.Array:
             cast = [*(_cast(x, self.dtype) for x in factors), *operands[2:]]
             half = _product(eqn, cast, self.dtype)
-            if is_wide:
-                return _with_derivative_of(_product(eqn, cast, like.dtype), half)
+            if is_wide:  # With its own derivative, the backward products would be float32 too.
+                return with_derivative_of(_product(eqn, cast, like.dtype), half)
             return half
 
         if any(id(atom) in self.halves for atom in eqn.invars[:2]):
@@ -156,14 +156,14 @@ def _product(eqn: Equation, operands: Values, result_dtype: np.dtype) -> jax.Arr
 
 
 @jax.custom_jvp
-def _with_derivative_of(value: jax.Array, other: jax.Array) -> jax.Array:
-    """With a float32 product's own derivative, the backward products would be float32 too.
+def with_derivative_of(value: jax.Array, other: jax.Array) -> jax.Array:
+    """`value`, with the derivative of `other`, which is the same in another precision.
 
     JAX drops the value of `other` as unused.
     """
     return value
 
 
-@_with_derivative_of.defjvp
+@with_derivative_of.defjvp
 def _(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
     return primals[0], tangents[1].astype(primals[0].dtype)

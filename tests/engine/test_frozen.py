@@ -77,7 +77,8 @@ def test_a_frozen_head_gets_no_gradient():
         engine = Engine(lambda params, x: params[0] * x, optax.sgd(1.0), head, frozen=frozen)
         state, batch = engine.init([1.0, np.ones((9, 4))]), (np.ones((2, 4)), np.arange(2))
         return (
-            engine._programs.lowered_for_fit(state, batch)["stepping"]
+            engine._programs.traced_for_fit(state, batch)["stepping"]
+            .lower()
             .as_text()
             .count("dot_general")
         )

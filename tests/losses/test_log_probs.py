@@ -88,7 +88,8 @@ def test_in_value_and_grad_and_the_engine_where_a_frozen_head_costs_no_product()
     assert_close(jaxaccum.value_and_grad(loss_fn, microbatch_size=3)(params, batch)[1], expected)
     engine = jaxaccum.Engine(lambda p, x: p[0] * x, optax.sgd(1.0), criterion, frozen=[False, True])
     state = engine.init(params)
-    assert engine._programs.train.lower(state, batch, False).as_text().count("dot_general") == 3
+    lowered = engine._programs.train.trace(state, batch, False).lower()
+    assert lowered.as_text().count("dot_general") == 3
     assert_close(engine.train_step(state, batch)[0].params[0], 1 - expected[0])
 
 
