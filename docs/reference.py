@@ -35,7 +35,7 @@ SUBJECTS = {
         "windows Windows accumulate_gradient Engine Padding EngineState Hook EMA EarlyStopping"
     ),
     "[Checkpoints](checkpoints.md)": (
-        "save_checkpoint restore_checkpoint CheckpointError CheckpointNotFoundError"
+        "save_checkpoint restore_checkpoint read_metadata CheckpointError CheckpointNotFoundError"
     ),
 }
 # Users get, catch or subclass these, and do not call them.

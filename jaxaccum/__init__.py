@@ -8,7 +8,7 @@ from jaxaccum.adapters.multisteps import from_multisteps
 from jaxaccum.base.compat import flax_mismatch
 from jaxaccum.base.totals import Mean
 from jaxaccum.checkpoints.folder import CheckpointError, CheckpointNotFoundError
-from jaxaccum.checkpoints.saving import restore_checkpoint, save_checkpoint
+from jaxaccum.checkpoints.saving import read_metadata, restore_checkpoint, save_checkpoint
 from jaxaccum.core.bfloat16 import Bfloat16State, in_bfloat16
 from jaxaccum.core.buffer import clear_buffer
 from jaxaccum.core.cell import accumulate_buffer
@@ -70,6 +70,7 @@ __all__ = [
     "linear_log_probs",
     "microbatched",
     "per_replica",
+    "read_metadata",
     "recompute",
     "report",
     "reset",

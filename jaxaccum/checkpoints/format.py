@@ -78,7 +78,7 @@ def _storable(array: np.ndarray) -> np.ndarray:
     return (array.view(np.uint8) if is_small else array).view(_Unshared)
 
 
-def write(path: pathlib.Path, leaves: list[Leaf], run: Json) -> None:
+def write(path: pathlib.Path, leaves: list[Leaf], run: Json, metadata: str = "null") -> None:
     """Orbax writes under a temporary name, and renames the checkpoint when it is complete."""
     entries: list[Json] = []
     arrays: dict[str, Deferred] = {}
@@ -104,6 +104,8 @@ def write(path: pathlib.Path, leaves: list[Leaf], run: Json) -> None:
         "version": VERSION,
         "run": run,
         "run_crc32": _json_checksum(run),
+        "metadata": metadata,
+        "metadata_crc32": _json_checksum(metadata),
         "leaves": entries,
     }
     with plainly_named(path.parent) as folder, _checkpointer() as (args, checkpointer):
@@ -135,6 +137,16 @@ def read_run(path: pathlib.Path, manifest: Json) -> Json:
     if (run := manifest["run"]) is None or manifest["version"] < 4:
         return run
     return {**run, "history": _read_array(path, run, "history").tobytes()}
+
+
+def read_metadata(path: pathlib.Path, manifest: Json) -> Json:
+    """It is stored as text, so that Orbax neither sorts its keys nor narrows its numbers."""
+    if "metadata" not in manifest:
+        return None
+    with _reading(path, "is damaged"):
+        if _json_checksum(manifest["metadata"]) != manifest["metadata_crc32"]:
+            raise ValueError("the checksum of its metadata is wrong")
+        return json.loads(manifest["metadata"])
 
 
 def read_leaves(path: pathlib.Path, manifest: Json) -> list[Leaf]:

@@ -1,10 +1,13 @@
-"""`save_checkpoint` and `restore_checkpoint`."""
+"""`save_checkpoint`, `restore_checkpoint` and `read_metadata`."""
 
 import concurrent.futures
 import contextlib
+import json
 import logging
 import pathlib
 import weakref
+from collections.abc import Mapping
+from typing import Any
 
 import jax
 import numpy as np
@@ -17,7 +20,9 @@ from jaxaccum.checkpoints.folder import CheckpointError, CheckpointNotFoundError
 from jaxaccum.checkpoints.format import Deferred, Json, Leaf
 
 
-def save_checkpoint(directory: PathLike, state: PyTree, *, keep: int | None = None) -> pathlib.Path:
+def save_checkpoint(
+    directory: PathLike, state: PyTree, *, keep: int | None = None, metadata: Json = None
+) -> pathlib.Path:
     """Adds a checkpoint to a folder. An interrupted save leaves the earlier ones whole.
 
     Args:
@@ -25,24 +30,28 @@ def save_checkpoint(directory: PathLike, state: PyTree, *, keep: int | None = No
         state: Any pytree of arrays, such as an `EngineState` or `(params, opt_state)`.
         keep: Deletes all but so many of the latest checkpoints, though none that `fit` wrote. By
             default all are kept.
+        metadata: Anything that JSON can hold, such as a loader's position or a NumPy generator's
+            state. `read_metadata` gives it back, with lists for its tuples and arrays.
 
     Returns:
         The path of the new checkpoint, which is complete by then.
 
     Raises:
         CheckpointError: If the folder holds other things, or the save fails.
+        TypeError: If JSON cannot hold the metadata.
 
     Example:
         >>> jaxaccum.save_checkpoint("saved", {"w": jnp.ones(2)}).name
         'checkpoint_000001'
     """
     keep = None if keep is None else arguments.positive_int("keep", keep)
+    text = json.dumps(_as_json(metadata, "metadata"))
     writer = Writer(folder.local_path(directory))
     folder.make_writable(writer.directory)
     path = writer.reserve()
     for previous in folder.checkpoints_in(writer.directory)[-1:]:
         format.read_manifest(previous)  # Someone else's folder must not be added to.
-    writer.start(path, states.leaves_of(state, {}), None, keep=keep, spared=None)
+    writer.start(path, states.leaves_of(state, {}), None, keep=keep, spared=None, metadata=text)
     writer.wait()
     return path
 
@@ -72,6 +81,45 @@ def restore_checkpoint(directory: PathLike, like: Tree) -> Tree:
     return states.placed(
         states.fitted(path, format.read_leaves(path, format.read_manifest(path)), like), like
     )
+
+
+def read_metadata(directory: PathLike) -> Json:
+    """Reads the `metadata` of the checkpoint that `restore_checkpoint` would read.
+
+    Args:
+        directory: The folder or the checkpoint.
+
+    Returns:
+        What `save_checkpoint` was given, or `None` if it was given nothing.
+
+    Raises:
+        CheckpointNotFoundError: If there is no checkpoint.
+        CheckpointError: If it is damaged or foreign.
+
+    Example:
+        >>> _ = jaxaccum.save_checkpoint("saved", {"w": jnp.ones(2)}, metadata={"row": 40})
+        >>> jaxaccum.read_metadata("saved")
+        {'row': 40}
+    """
+    path = _checkpoint_at(folder.local_path(directory))
+    return format.read_metadata(path, format.read_manifest(path))
+
+
+def _as_json(value: Any, name: str) -> Json:
+    """Refuses what `json` would change in silence, such as a key that is a number."""
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, Mapping):
+        if others := [key for key in value if not isinstance(key, str)]:
+            raise TypeError(f"{name} has the key {others[0]!r}, but JSON's keys are strings.")
+        return {key: _as_json(x, f"{name}[{key!r}]") for key, x in value.items()}
+    if isinstance(value, list | tuple):
+        return [_as_json(x, f"{name}[{index}]") for index, x in enumerate(value)]
+    if not isinstance(value, str | int | float | None):
+        raise TypeError(
+            f"{name} is {arguments.describe(value)}, which JSON cannot hold. Turn it into numbers, "
+            "strings, lists and dicts, or put its arrays into the state."
+        )
+    return value
 
 
 def _checkpoint_at(path: pathlib.Path) -> pathlib.Path:
@@ -119,6 +167,7 @@ class Writer:
         *,
         keep: int | None,
         spared: str | None,
+        metadata: str = "null",
     ) -> None:
         """Returns at once and writes afterwards, unless the arrays are still the state's own."""
         if jax.process_index() != 0:
@@ -127,7 +176,7 @@ class Writer:
             return
         must_wait = any(isinstance(leaf.array, Deferred) for leaf in leaves)
         pool = concurrent.futures.ThreadPoolExecutor(1, "jaxaccum-checkpoint")
-        writing = pool.submit(_write, path, leaves, run)
+        writing = pool.submit(_write, path, leaves, run, metadata)
         self.running = pool.submit(_finish, writing, path, keep, spared, self.damaged)
         pool.shutdown(wait=False)
         if must_wait:
@@ -163,8 +212,8 @@ def _agree(is_fine: bool) -> bool:
     return bool(np.all(multihost_utils.process_allgather(np.array(is_fine))))
 
 
-def _write(path: pathlib.Path, leaves: list[Leaf], run: Json) -> None:
-    format.write(path, leaves, run)
+def _write(path: pathlib.Path, leaves: list[Leaf], run: Json, metadata: str) -> None:
+    format.write(path, leaves, run, metadata)
     leaves.clear()
 
 

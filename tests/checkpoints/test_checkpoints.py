@@ -283,3 +283,34 @@ def test_only_a_missing_checkpoint_is_not_found(tmp_path):
         with pytest.raises(CheckpointError, match=r"damaged|not a local folder") as caught:
             jaxaccum.restore_checkpoint(folder, [1.0])
         assert not isinstance(caught.value, jaxaccum.CheckpointNotFoundError)
+
+
+@pytest.mark.parametrize("kind", [np.random.PCG64, np.random.MT19937, np.random.Philox])
+@pytest.mark.sweep
+def test_metadata_carries_a_generator(kind, tmp_path):
+    rng, other = np.random.Generator(kind(0)), np.random.Generator(kind(1))
+    first = jaxaccum.save_checkpoint(tmp_path, [1.0])
+    notes = {"z": [jnp.int32(3), float("inf"), None], "a": "caf\xe9 \N{SNOWMAN}"}
+    jaxaccum.save_checkpoint(tmp_path, [2.0], metadata={"rng": rng.bit_generator.state, **notes})
+    found = jaxaccum.read_metadata(tmp_path)
+    other.bit_generator.state = found.pop("rng")
+    assert other.random() == rng.random() and list(found.items()) == list(notes.items())
+    assert jaxaccum.read_metadata(first) is None
+
+
+@pytest.mark.parametrize(
+    ("metadata", "message"),
+    [({"at": {3: 4}}, r"metadata\['at'\] has the key 3"), ([{1}], r"metadata\[0\] is .*set")],
+)
+def test_metadata_that_would_not_come_back_is_refused_before_saving(metadata, message, tmp_path):
+    with pytest.raises(TypeError, match=message):
+        jaxaccum.save_checkpoint(tmp_path, [1.0], metadata=metadata)
+    with pytest.raises(jaxaccum.CheckpointNotFoundError):
+        jaxaccum.read_metadata(tmp_path)
+
+
+def test_changed_metadata_is_noticed(tmp_path):
+    (manifest,) = (jaxaccum.save_checkpoint(tmp_path, [], metadata="row 41") / "manifest").iterdir()
+    manifest.write_text(manifest.read_text().replace("row 41", "row 14"))
+    with pytest.raises(CheckpointError, match="checksum of its metadata"):
+        jaxaccum.read_metadata(tmp_path)
