@@ -355,13 +355,14 @@ class Engine:
         Raises:
             CheckpointNotFoundError: If the folder has no such checkpoint.
         """
-        check_state(state, allow_donated=True)
-        best = read_best(checkpoint_dir, self._setup, state)
-        best = fetched(for_inference(best))
-        variables = inference_variables(self._setup.hooks, best)
-        return self._setup.model.export(
-            placed(variables, Variables(state.params, state.model_state))
-        )
+        best = self._best(state, checkpoint_dir)
+        return self._setup.model.export(placed(best, Variables(state.params, state.model_state)))
+
+    def get_best_params(
+        self, state: EngineState, checkpoint_dir: str | os.PathLike[str]
+    ) -> dict[str, np.ndarray]:
+        """As `get_trained_params`, for the checkpoint that `get_best_model` reads."""
+        return exported(self._setup, self._best(state, checkpoint_dir))
 
     def total_updates(self, loader: Loader, epochs: int, *, remainder: str | None = None) -> int:
         """The number of updates that `fit` makes in so many `epochs`, for sizing a schedule.
@@ -439,6 +440,11 @@ class Engine:
             Saver(self._setup, checkpoint_dir, checkpoint_every, keep_checkpoints, save_frozen),
         )
         return run.train(state, callback, shows_bar=progress)
+
+    def _best(self, like: EngineState, directory: str | os.PathLike[str]) -> Variables:
+        check_state(like, allow_donated=True)
+        best = fetched(for_inference(read_best(directory, self._setup, like)))
+        return inference_variables(self._setup.hooks, best)
 
     def _ready(self, state: EngineState) -> EngineState:
         return completed(self._setup, idle(state))

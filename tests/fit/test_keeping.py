@@ -62,6 +62,10 @@ def test_the_best_is_kept_across_resuming_and_given_back(metric, mode, best, tmp
     state, _ = fit(tmp_path, updates=6, checkpoint_every=100, keep_checkpoints=1, **options)
     assert saved_params(tmp_path) == [best, 6]
     assert ENGINE.get_best_model(state, tmp_path)(1.0) == best
+    again = ENGINE.init(
+        0.0, model_state=state.model_state, trained_params=ENGINE.get_best_params(state, tmp_path)
+    )
+    assert (again.params, again.model_state["calls"]) == (best, best)
     reading = jaxaccum.Engine(lambda w, state: (state["calls"], state), optax.sgd(1.0), jnp.mean)
     assert reading.get_best_model(state, tmp_path)() == best
 
