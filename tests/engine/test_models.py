@@ -1,5 +1,8 @@
 """Ordinary models that an engine could misread, in each model library."""
 
+import sys
+import types
+
 import equinox as eqx
 import flax.linen as nn
 import jax
@@ -265,3 +268,20 @@ def test_a_state_that_starts_at_the_integer_zero_is_named(microbatch_size):
     engine = Engine(model, optax.sgd(0.1), mse, microbatch_size=microbatch_size)
     with pytest.raises(TypeError, match=r"state\['sum'\] starts as int32"):
         engine.train_step(engine.init(1.0, model_state={"sum": 0}), DATA[0])
+
+
+@pytest.mark.parametrize(
+    ("module", "kind", "remedy"),
+    [
+        ("transformers.modeling_flax_utils", "FlaxPreTrainedModel", r"init\(model.params\)"),
+        ("torch.nn", "Module", "PyTorch model"),
+    ],
+)
+def test_a_model_that_only_looks_like_a_function_is_told_its_remedy(
+    module, kind, remedy, monkeypatch
+):
+    """These classes stand in for the real ones. `transformers` has had none for Flax since 5.0."""
+    base = type(kind, (), {"__call__": print})
+    monkeypatch.setitem(sys.modules, module, types.SimpleNamespace(**{kind: base}))
+    with pytest.raises(TypeError, match=remedy):
+        jaxaccum.Engine(type("Pretrained", (base,), {})(), optax.sgd(1.0), jnp.mean)

@@ -25,6 +25,17 @@ def adapt(model: object, frozen: Frozen, *, switch_modes: bool) -> FunctionModel
             "training=training), and give init the values of its trainable_variables, and as "
             "model_state those of its non_trainable_variables."
         )
+    if arguments.is_from(model, "transformers.modeling_flax_utils", "FlaxPreTrainedModel"):
+        raise TypeError(
+            "A Hugging Face Flax model holds its own parameters. Give the Engine the function "
+            "`lambda params, ids, *, key, train: model(ids, params=params, dropout_rng=key, "
+            "train=train).logits`, and call engine.init(model.params)."
+        )
+    if arguments.is_from(model, "torch.nn", "Module"):
+        raise TypeError(
+            f"{type(model).__name__} is a PyTorch model, which JAX cannot train. Load its weights "
+            "into the same model from a library for JAX, such as KerasHub."
+        )
     if isinstance(model, type) or not callable(model):
         raise TypeError(
             "model must be a function model(params, *inputs), or an instance of an NNX, Linen or "
