@@ -1,5 +1,6 @@
 """The `Engine`: making a state, taking a micro-step, evaluating, and `fit`."""
 
+import functools
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, cast
@@ -44,8 +45,9 @@ from jaxaccum.engine.state import (
     idle,
     inference_variables,
 )
+from jaxaccum.fit.evaluation import Evaluation, of_each_loader
 from jaxaccum.fit.history import History, Limits, Record
-from jaxaccum.fit.loop import Evaluation, Run
+from jaxaccum.fit.loop import Run
 from jaxaccum.fit.resuming import read_best
 from jaxaccum.fit.saving import Saver
 from jaxaccum.gradients.contribution import WeightFn
@@ -265,7 +267,12 @@ class Engine:
         return finished(figures, self._setup.finish_metrics)
 
     def evaluate(self, state: EngineState, loader: Iterable[object]) -> Figures:
-        """The loss and the metrics over a whole `loader`, and its total weight."""
+        """The loss and the metrics over a whole `loader`, and its total weight.
+
+        For a dict of loaders, each figure has its loader's name in front, as in `"news_loss"`.
+        """
+        if isinstance(loader, Mapping):
+            return of_each_loader(functools.partial(self.evaluate, state), loader)
         batches = (self._load(state, x, training=False) for x in nonempty(loader, "eval_loader"))
         results = [
             self._programs.evaluate(state, batch, index) for index, batch in enumerate(batches)
@@ -406,7 +413,8 @@ class Engine:
             epochs: The length of the run in epochs. The default is 1, unless `updates` is given.
             updates: Its length in updates, over as many epochs as that takes.
             remainder: As for `windows`. The default is `"flush"`.
-            eval_loader: Evaluated after each epoch, and at the end.
+            eval_loader: Evaluated after each epoch, and at the end. A dict of loaders gives each
+                its own columns, such as `"eval_news_loss"` for the name `"news"`.
             eval_every: Evaluates after so many updates instead of after each epoch.
             callback: Gets a dict of numbers for each closed window and for each evaluation.
             checkpoint_dir: A folder for checkpoints. If it holds one, the run resumes from there,

@@ -70,7 +70,7 @@ class Progress:
 
     def add_evaluation(self, metrics: Figures, *, is_scheduled: bool) -> Record:
         """Writes the metrics into the last window's record, and returns them with its position."""
-        record = _as_record({name: x for name, x in metrics.items() if name != "weight"}, "eval_")
+        record = _as_record(metrics, "eval_")
         self._write(record)
         self.last_evaluated_at = self.updates
         if is_scheduled:

@@ -2,87 +2,27 @@
 
 import contextlib
 import dataclasses
+import functools
 import logging
-import math
 from collections.abc import Callable, Iterable, Iterator
 
 import jax
 import jax.numpy as jnp
 
-from jaxaccum.base import arguments
 from jaxaccum.checkpoints.folder import CheckpointError
 from jaxaccum.core.loss_scale import DynamicLossScale
 from jaxaccum.data import windows
 from jaxaccum.data.feed import Feed
 from jaxaccum.data.position import Anchor
-from jaxaccum.data.windows import Epochs, check_iterable
+from jaxaccum.data.windows import Epochs
 from jaxaccum.engine import hooks
-from jaxaccum.engine.figures import Figures, direction, evaluated
 from jaxaccum.engine.loading import Loading
-from jaxaccum.engine.programs import Programs, joined, parted
-from jaxaccum.engine.state import EngineState, Setup, is_donated, is_lost
+from jaxaccum.engine.programs import Programs
+from jaxaccum.engine.state import EngineState, is_donated, is_lost
 from jaxaccum.fit import interrupts
-from jaxaccum.fit.history import Bar, Best, History, Limits, LogReader, Progress, Record
+from jaxaccum.fit.evaluation import Evaluation, named_loaders, of_each_loader, with_hooks_told
+from jaxaccum.fit.history import Bar, Best, History, Limits, LogReader, Record
 from jaxaccum.fit.saving import Saver, Snapshot
-from jaxaccum.parallel import mesh
-
-
-@dataclasses.dataclass(frozen=True)
-class Evaluation:
-    evaluate: Callable[[EngineState, Iterable[object]], Figures]
-    loader: Iterable[object] | None
-    every: int | None
-    keep_best: str | None
-    best_mode: str | None
-
-    def __post_init__(self) -> None:
-        if self.every is not None:
-            arguments.positive_int("eval_every", self.every)
-        if self.loader is not None:
-            check_iterable(self.loader, "eval_loader")
-        elif self.every is not None:
-            raise ValueError("eval_every needs an eval_loader.")
-        if isinstance(self.loader, Iterator):
-            raise TypeError("eval_loader is read more than once, so it cannot be an iterator.")
-        if not isinstance(self.keep_best, str | None):
-            raise TypeError(
-                "keep_best must name a metric, such as 'eval_loss', got "
-                f"{arguments.describe(self.keep_best)}."
-            )
-        direction("best_mode", self.best_mode, self.keep_best or "loss")
-
-    def is_due(self, progress: Progress) -> bool:
-        if self.every is None:
-            return False
-        return progress.updates // self.every > progress.evaluated_at // self.every
-
-    def new_best(self, metrics: Figures, best: Best | None) -> Best | None:
-        """The evaluation as the run's best, still without a checkpoint, if it beats `best`."""
-        if self.keep_best is None:
-            return None
-        figure = evaluated(metrics, self.keep_best, "keep_best")
-        mode = direction("best_mode", self.best_mode, self.keep_best)
-        new = Best(self.keep_best.removeprefix("eval_"), mode, figure, checkpoint="")
-        if math.isnan(figure):
-            return None
-        if best is None or (best.metric, best.mode) != (new.metric, new.mode):
-            return new
-        is_better = figure < best.figure if mode == "min" else figure > best.figure
-        return new if is_better else None
-
-
-def with_hooks_told(
-    setup: Setup, state: EngineState, metrics: Figures, *, is_scheduled: bool
-) -> EngineState:
-    """An evaluation that only the end of a call causes must not change where the run stops."""
-    deciding = [] if is_scheduled else hooks.overridden(setup.hooks, "should_stop")
-    own, base = parted(setup, state)
-    told = hooks.advance(
-        setup.hooks, "after_evaluation", own.hook_states, metrics, skipping=deciding
-    )
-    told = mesh.replicate_loose(told, mesh.mesh_of(state.params))
-    return joined(setup, own._replace(hook_states=told), base)
-
 
 logger = logging.getLogger("jaxaccum")
 
@@ -108,6 +48,11 @@ class Run:
             raise ValueError(f"The hook {type(waiting[0]).__name__} needs an eval_loader.")
         if evaluation.keep_best is not None and (evaluation.loader is None or not self.is_saved):
             raise ValueError("keep_best needs an eval_loader and a checkpoint_dir.")
+        if evaluation.keep_best is not None:
+            evaluation.check_metric("keep_best", evaluation.keep_best)
+        for hook in self.hooks:
+            if isinstance(hook, hooks.EarlyStopping):
+                evaluation.check_metric("monitor", hook.monitor)
         self.has_microstep_hook = bool(hooks.overridden(self.hooks, "after_microstep"))
         # Passing a Python bool would copy it to the device for every window.
         self.flags = {flag: jnp.asarray(flag) for flag in (False, True)}
@@ -254,12 +199,15 @@ class Run:
         done_at = progress.evaluated_at if is_scheduled else progress.last_evaluated_at
         if done_at == progress.updates:
             return
-        metrics = self.evaluation.evaluate(self.state, self._interruptible(loader))
+        evaluate = functools.partial(self.evaluation.evaluate, self.state)
+        metrics = of_each_loader(lambda one: evaluate(self._interruptible(one)), loader)
         best = self.evaluation.new_best(metrics, progress.best)
         self.state = with_hooks_told(
             self.programs.setup, self.state, metrics, is_scheduled=is_scheduled
         )
-        record = progress.add_evaluation(metrics, is_scheduled=is_scheduled)
+        weights = {"weight" if name is None else f"{name}_weight" for name in named_loaders(loader)}
+        shown = {name: x for name, x in metrics.items() if name not in weights}
+        record = progress.add_evaluation(shown, is_scheduled=is_scheduled)
         self.stopped, self.is_unsaved = self._a_hook_stops(), True
         logger.info("Evaluation: %s%s", record, " A hook ends the run." if self.stopped else "")
         if best is not None:

@@ -173,3 +173,30 @@ def test_a_run_of_only_bad_windows_is_an_error(length, tmp_path):
     with pytest.raises(FloatingPointError, match="non-finite gradients"):
         fit([BROKEN] * length, token_engine(SGD), checkpoint_dir=tmp_path)
     assert not list(tmp_path.iterdir())
+
+
+def test_each_evaluation_loader_has_its_own_columns(tmp_path):
+    engine = token_engine(SGD, hooks=[jaxaccum.EarlyStopping(monitor="late_loss")])
+    options = {"checkpoint_dir": tmp_path, "keep_best": "eval_early_loss"}
+    loaders = {"early": DATA[:3], "late": DATA[3:]}
+    state, history = fit(engine=engine, epochs=2, eval_loader=loaders, **options)
+    parts = [jax.tree.map(lambda x, rows=rows: x[rows], BATCH) for rows in (np.s_[:6], np.s_[6:])]
+    found = {name: column[-1] for name, column in history.items() if name.startswith("eval")}
+    assert list(found) == ["eval_early_loss", "eval_late_loss"]
+    assert_close(list(found.values()), [token_loss(state.params, part) for part in parts])
+    assert engine.evaluate(state, loaders)["late_loss"] == found["eval_late_loss"]
+
+
+@pytest.mark.parametrize(
+    ("loaders", "keep_best", "message"),
+    [
+        (DATA[0], None, r"For one batch, pass \[batch\]"),
+        ({}, None, "empty dict"),
+        ({"news": iter(DATA)}, None, r"eval_loader\['news'\] is read more than once"),
+        ({"news": DATA}, "eval_loss", "'eval_news_loss'"),
+    ],
+)
+def test_bad_evaluation_loaders_are_refused_before_training(loaders, keep_best, message, tmp_path):
+    with pytest.raises((TypeError, ValueError), match=message) as caught:
+        fit(eval_loader=loaders, keep_best=keep_best, checkpoint_dir=tmp_path)
+    assert not hasattr(caught.value, "history")
