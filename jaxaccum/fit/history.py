@@ -203,8 +203,9 @@ class LogReader:
             self.progress.add_window(window.epoch, window.logs, {})
 
     def announce(self, record: Record) -> None:
+        """Loggers take only numbers, so an array stays in the history alone."""
         if self.callback is not None:
-            self.callback(record)
+            self.callback({name: x for name, x in record.items() if not isinstance(x, list)})
 
     def _horizon(self) -> int:
         """The fewest windows after which the host might have to act."""

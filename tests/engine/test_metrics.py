@@ -66,9 +66,12 @@ def test_each_metric_has_its_own_denominator(microbatch_size):
     )
     assert_figures(engine.evaluate(state, LOADER), np.s_[:])
     assert_figures(engine.eval_step(state, LOADER[1]), np.s_[4:8])
-    assert_figures(records[0], np.s_[:8])
-    assert_figures({name: column[1] for name, column in history.items()}, np.s_[8:])
-    assert_figures({name[5:]: x for name, x in records[2].items()}, np.s_[:])
+    first, last = ({name: column[at] for name, column in history.items()} for at in (0, 1))
+    assert_figures(first, np.s_[:8])
+    assert_figures(last, np.s_[8:])
+    assert_figures({name[5:]: x for name, x in last.items() if name[:5] == "eval_"}, np.s_[:])
+    assert records[1] | records[2] == {name: x for name, x in last.items() if not np.ndim(x)}
+    assert any(map(np.ndim, last.values()))
 
 
 def test_training_metrics_come_only_on_request():
