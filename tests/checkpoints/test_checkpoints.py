@@ -300,7 +300,7 @@ def test_metadata_carries_a_generator(kind, tmp_path):
 
 @pytest.mark.parametrize(
     ("metadata", "message"),
-    [({"at": {3: 4}}, r"metadata\['at'\] has the key 3"), ([{1}], r"metadata\[0\] is .*set")],
+    [({"at": {3: 4}}, r"metadata\['at'\] has the key 3"), ([{1}], r"metadata\[0\] is \{1\}")],
 )
 def test_metadata_that_would_not_come_back_is_refused_before_saving(metadata, message, tmp_path):
     with pytest.raises(TypeError, match=message):
@@ -310,7 +310,8 @@ def test_metadata_that_would_not_come_back_is_refused_before_saving(metadata, me
 
 
 def test_changed_metadata_is_noticed(tmp_path):
-    (manifest,) = (jaxaccum.save_checkpoint(tmp_path, [], metadata="row 41") / "manifest").iterdir()
+    path = jaxaccum.save_checkpoint(tmp_path, [1.0], metadata="row 41")
+    (manifest,) = (path / "manifest").iterdir()
     manifest.write_text(manifest.read_text().replace("row 41", "row 14"))
     with pytest.raises(CheckpointError, match="checksum of its metadata"):
         jaxaccum.read_metadata(tmp_path)

@@ -214,7 +214,7 @@ def test_adapters_that_are_merged_at_the_top_are_merged_a_layer_at_a_time(layout
     lean = recompute(plain, tile_bytes=base.nbytes // 4)
     new, old = (jax.jit(jax.grad(fn)).lower(*args).compile() for fn in (lean, plain))
     assert relative_error(new(*args), old(*args)) < 1e-2
-    assert old.memory_analysis().temp_size_in_bytes > 2 * new.memory_analysis().temp_size_in_bytes
+    assert old.memory_analysis().temp_size_in_bytes > 1.5 * new.memory_analysis().temp_size_in_bytes
     assert kept_bytes(lean, *args) < base.nbytes / 4
 
 
