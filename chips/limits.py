@@ -8,12 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from benchmarks.decoders import Decoder
-from benchmarks.training import (
-    eight_bytes,
-    multisteps,
-    ours,
-)
+from benchmarks.decoders import Decoder, unedited
+from benchmarks.training import eight_bytes, multisteps, ours
 from chips import steps
 from chips.compilers import Chip
 
@@ -21,6 +17,10 @@ USABLE = 0.95  # Of a chip's memory. The rest is left to the runtime.
 TOKENS_PER_STEP = 512
 Way = Callable[[Chip, Decoder], int]
 WAYS: dict[str, Way] = {
+    "Unedited, fused, with recompute": lambda chip, model: steps.recomputed(chip, model).total,
+    "Unedited, MultiSteps": lambda chip, model: (
+        steps.whole_step(chip, multisteps(), unedited(model)).total
+    ),
     "A fused step, tiled loss": lambda chip, model: (
         steps.whole_step(chip, ours(), model, tiled=True, fused=True).total
     ),

@@ -6,11 +6,7 @@ from hlo import kernels_in
 
 import jaxaccum
 from benchmarks.decoders import Decoder
-from benchmarks.training import (
-    multisteps,
-    ours,
-    step_of,
-)
+from benchmarks.training import multisteps, ours, step_of
 from chips import steps
 
 pytestmark = pytest.mark.filterwarnings("error:fuse")
