@@ -13,14 +13,8 @@ import jaxaccum
 from benchmarks import decoders
 from benchmarks.decoders import Decoder
 from benchmarks.harness import table
-from benchmarks.training import (
-    eight_bytes,
-    multisteps,
-    optax_split,
-    our_split,
-    ours,
-)
-from chips import limits, steps
+from benchmarks.training import eight_bytes, multisteps, optax_split, our_split, ours
+from chips import chat, limits, steps
 from chips.compilers import CHIPS, GIB, Chip
 
 
@@ -43,6 +37,8 @@ def steps_of(chip: Chip, model: Decoder) -> Iterator[list[str]]:
             steps.whole_batch(chip, our_split, model, loss_fn),
             steps.whole_batch(chip, optax_split, model, loss_fn),
         )
+    unedited = steps.whole_step(chip, multisteps(), decoders.unedited(model))
+    yield row("Unedited, a fused step with recompute", steps.recomputed(chip, model), unedited)
     yield row("fit, tiled loss", steps.fit(chip, model), tiled)
 
 
@@ -89,6 +85,9 @@ def lora(chip: Chip) -> None:
     model = decoders.with_lora(chip.half)
     sizes = steps.lora(chip, model), decoders.size_of(model.params)
     table(["LoRA", "fit: GiB", "Its parameters: GiB"], [["3B", *(x / GIB for x in sizes)]])
+    layouts = (decoders.eight_billion(chip.half, scanned=x) for x in (True, False))
+    needs = (steps.on_four_bits(chip, model) / GIB for model in layouts)
+    table(["On four bits", "Stacked: GiB", "Unrolled: GiB"], [["8B", *needs]])
 
 
 def remedies(chip: Chip) -> None:
@@ -100,14 +99,12 @@ def remedies(chip: Chip) -> None:
 
     def rows() -> Iterator[list[object]]:
         yield ["One row at a time", gib(tx, model.plain_loss, model, fused=False)]
-        again = dataclasses.replace(model, rematerialised=True)
-        yield ["jax.checkpoint", gib(tx, again.plain_loss, again, fused=False)]
-        yield ["fuse", gib(tx, again.plain_loss, again)]
-        yield ["linear_cross_entropy", gib(tx, again.tiled_loss, again)]
-        half = jaxaccum.autocast(again.tiled_loss, chip.half)
-        yield ["autocast", gib(tx, half, again)]
-        yield ["A bfloat16 buffer", gib(ours(buffer_dtype=jnp.bfloat16), half, again)]
-        narrow = dataclasses.replace(again, dtype=jnp.bfloat16)
+        yield ["recompute", gib(tx, model.recomputed_loss, model, fused=False)]
+        yield ["fuse", gib(tx, model.recomputed_loss, model)]
+        half = jaxaccum.recompute(jaxaccum.autocast(model.plain_loss, chip.half))
+        yield ["autocast", gib(tx, half, model)]
+        yield ["A bfloat16 buffer", gib(ours(buffer_dtype=jnp.bfloat16), half, model)]
+        narrow = dataclasses.replace(model, dtype=jnp.bfloat16)
         yield ["in_bfloat16", gib(eight_bytes(), half, narrow)]
         adapted = Decoder(chip.half, chip.half, lora_rank=16)
         yield ["LoRA, in fit", steps.lora(chip, adapted) / GIB]
@@ -145,11 +142,15 @@ def autocast(chip: Chip) -> None:
     table(["Activations", "autocast: GiB", "float32: GiB"], [["GPT-2's size", *sizes]])
 
 
+def chat_model(chip: Chip) -> None:
+    ways = ["full", "lora", "lora-4bit"]
+    rows = ([size, *(chat.need(chip, size, way) / GIB for way in ways)] for size in chat.QWEN3)
+    table(["Qwen3: GiB", *ways], rows)
+
+
 def main() -> None:
-    tables = {
-        fn.__name__: fn
-        for fn in (reference, unrolled, largest, remedies, bfloat16, devices, lora, autocast)
-    }
+    of_decoders = reference, unrolled, largest, remedies, bfloat16, devices, lora, autocast
+    tables = {fn.__name__: fn for fn in (*of_decoders, chat_model)}
     parser = argparse.ArgumentParser(prog="python -m chips", description=__doc__)
     parser.add_argument("chips", nargs="+", choices=CHIPS)
     parser.add_argument(
