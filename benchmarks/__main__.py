@@ -10,6 +10,7 @@ import optax
 GROUPS = [
     "transform",
     "fusing",
+    "recomputing",
     "compilation",
     "precision",
     "bfloat16",

@@ -1,8 +1,6 @@
 """How long saving a state holds up `fit`, and the host memory that it takes."""
 
-import resource
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
@@ -14,9 +12,7 @@ import jax.numpy as jnp
 
 import jaxaccum
 from benchmarks import training
-from benchmarks.harness import table
-
-GIB = 2**30
+from benchmarks.harness import in_new_process, peak_gib, table
 
 
 def engine_and_state(gib: int) -> tuple[jaxaccum.Engine, Any]:
@@ -47,11 +43,6 @@ def seconds_blocked(folder: str, gib: int) -> list[float]:
     return [marks[3] - marks[2], time.perf_counter() - start]
 
 
-def peak_gib() -> float:
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return peak / (GIB if sys.platform == "darwin" else GIB / 1024)
-
-
 def extra_memory(folder: str, gib: int) -> None:
     """Prints by how much a save, or the restore of a run, raises this process's peak."""
     engine, state = engine_and_state(gib)
@@ -68,10 +59,7 @@ def measure(gib: int, repeats: int) -> list[Any]:
         with tempfile.TemporaryDirectory() as folder:
             runs.append(seconds_blocked(folder, gib))
     with tempfile.TemporaryDirectory() as folder:
-        # Through a shell that forks, since a direct child would inherit this process's peak.
-        script = '"$0" -m benchmarks.checkpoints "$1" "$2"; exit $?'
-        command = ["sh", "-c", script, sys.executable, f"{folder}/run", str(gib)]
-        extra = [float(subprocess.check_output(command, text=True)) for _ in range(2)]
+        extra = [in_new_process("checkpoints", f"{folder}/run", str(gib)) for _ in range(2)]
     return [gib, *map(statistics.median, zip(*runs)), *extra]
 
 

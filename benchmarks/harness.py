@@ -1,6 +1,9 @@
 """Times contenders in turn, so that each meets the same machine."""
 
+import resource
 import statistics
+import subprocess
+import sys
 import time
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -40,6 +43,18 @@ def looping(step: Step, params: Any, state: Any, batches: list[Any]) -> Runner:
 def on_a_copy(step: Step, tx: Any, params: Any, batches: list[Any]) -> Runner:
     """For contenders that start from the same parameters."""
     return looping(step, *jax.tree.map(jnp.copy, (params, tx.init(params))), batches)
+
+
+def peak_gib() -> float:
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return peak / (2**30 if sys.platform == "darwin" else 2**20)
+
+
+def in_new_process(group: str, *args: str) -> float:
+    """The number that a group's module prints when it is run with these arguments."""
+    # Through a shell that forks, since a direct child would inherit this process's peak.
+    command = ["sh", "-c", '"$@"; exit $?', "sh", sys.executable, "-m", f"benchmarks.{group}"]
+    return float(subprocess.check_output([*command, *args], text=True))
 
 
 def table(header: list[str], rows: Iterable[list[Any]]) -> None:
