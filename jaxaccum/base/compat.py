@@ -74,7 +74,7 @@ def scan_counts(eqn: Equation) -> tuple[int, int]:
 
 
 def top_k_axis(eqn: Equation) -> int:
-    """Before 0.8, it is always the last."""
+    """Before 0.8.1, it is always the last."""
     return eqn.params.get("axis", -1) % eqn.invars[0].aval.ndim
 
 

@@ -240,7 +240,7 @@ def _pools(params: dict[str, Any], axis: int) -> bool:
 def _draw(eqn: Equation, axis: int) -> Axes:
     """Only JAX's default generator computes each number from its position."""
     key = eqn.invars[0].aval
-    is_default = key.dtype == jax.random.key_dtype("threefry2x32")
+    is_default = key.dtype == jax.eval_shape(lambda: jax.random.key(0, impl="threefry2x32")).dtype
     if not (is_default and getattr(jax.config, "jax_threefry_partitionable", True)):
         return None
     if (
