@@ -14,6 +14,7 @@ _LONGEST_CHAIN = 64
 # A backward rule need not be linear, so it must see all its cotangents in one place.
 _NOT_PLAIN = primitives.PRODUCTS | primitives.CONTROL_FLOW | {"custom_vjp_call", "pure_callback"}
 _LINEAR = primitives.KEEPING_NOTHING | primitives.HANDING_ON | {"mul", "div"}
+_AS_THEIR_BODIES = primitives.WITH_BODIES - {"custom_vjp_call"}
 
 
 def must_run_once(eqn: Equation) -> bool:
@@ -103,7 +104,7 @@ def _only_multiplied(equations: Sequence[Equation]) -> set[core.Var]:
     """The arrays that go into products or layers with no more than a sum, a factor or a cast."""
     verdicts: dict[core.Var, bool] = {}
     for eqn in reversed(equations):
-        inner = {x.primitive.name for x in jaxprs.within(eqn)} - primitives.WITH_BODIES
+        inner = {x.primitive.name for x in jaxprs.within(eqn)} - _AS_THEIR_BODIES
         hands_on = inner <= _LINEAR and all(verdicts.get(var) for var in eqn.outvars)
         is_fine = hands_on or not inner.isdisjoint(primitives.PRODUCTS)
         for var in jaxprs.variables(eqn.invars):
