@@ -25,6 +25,8 @@ single_device_sharding = (
 )
 # Before 0.8, JAX gives no HLO for an absent GPU, and wants a real A100 to tune Triton's products.
 DESCRIBES_ABSENT_GPUS = jax.__version_info__ >= (0, 8)
+# JAX 0.7 fails if a `cond` keeps a random key for its backward pass. From 0.11 we know that it can.
+COND_KEEPS_KEYS = jax.__version_info__ >= (0, 11)
 
 
 def varying_axes(x: object) -> frozenset[Hashable]:

@@ -116,6 +116,8 @@ class _Pass:
             return eqn if must_run_once(eqn) else self._checkpoint(eqn, sources)
         if name == "shard_map":
             return self._shard_map(eqn)
+        if name == "cond" and not compat.COND_KEEPS_KEYS and jaxprs.contains(eqn, _reads_a_key):
+            return eqn
         # A `while` has no backward pass.
         inner = dataclasses.replace(self, has_segments=self.has_segments and name != "while")
         return jaxprs.with_bodies(eqn, lambda x: jaxprs.retraced(x, partial(inner.run, x)))
@@ -183,6 +185,14 @@ class _Pass:
             return [*carry, *results]
 
         return jaxprs.as_part(eqn, run, inputs, eqn.outvars)
+
+
+def _reads_a_key(eqn: Equation) -> bool:
+    return any(
+        jax.dtypes.issubdtype(x.aval.dtype, jax.dtypes.prng_key)
+        for x in eqn.invars
+        if jaxprs.size_of(x)
+    )
 
 
 def _unstacked_apart(eqn: Equation, operands: Values) -> Values:
