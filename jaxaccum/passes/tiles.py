@@ -76,8 +76,13 @@ class Region:
 
     @property
     def inputs(self) -> list[Piece]:
-        read = (piece for step in self.steps for piece in step.operands)
-        return list(dict.fromkeys(piece for piece in read if piece not in self.made))
+        """The pieces that a step reads before any has made them."""
+        read: list[Piece] = []
+        made: set[Piece] = set()
+        for step in self.steps:
+            read += [piece for piece in step.operands if piece not in made]
+            made.update(step.results)
+        return list(dict.fromkeys(read))
 
     def needed_for(self, wanted: list[Piece]) -> "Region":
         needed, steps = set(wanted), []
