@@ -22,7 +22,8 @@ from jaxaccum.passes.sources import Sources
 
 KEPT = "jaxaccum_kept"  # Names a loop's results that are too small to be worth computing again.
 _ARRAYS_PER_TILE = 24  # A tile shrinks if all its arrays together outweigh so many large ones.
-_VIEWS = {"convert_element_type", "transpose", "reshape"}
+_CAST = "convert_element_type"
+_VIEWS = {_CAST, "transpose", "reshape"}
 
 
 class Piece(NamedTuple):
@@ -159,20 +160,19 @@ def as_loop(
 ) -> Equation:
     """An equation that computes `exits`. Where one position is too much, its tile is `tiled`."""
     views = {var: _view_of(var, sources) for var, cut in region.inputs if not cut}
-    given = [piece.var for piece in region.inputs]
-    inputs = list(dict.fromkeys(given + [view.source for view in views.values() if view]))
+    given = (view.source if not cut and (view := views[x]) else x for x, cut in region.inputs)
+    inputs = list(dict.fromkeys(given))
     most = _most_positions(region, tile_bytes)
     cut_bytes = sum(jaxprs.bytes_of(var) for var, cut in region.inputs if cut)
 
     def on_span(span: Span, wanted: list[Piece], whole: dict[core.Var, jax.Array]) -> Values:
         part = region.needed_for(wanted)
-        wide = {v: _widened(whole[view.source]) for v, view in views.items() if view}
+        readers = {var: view.reader(whole[view.source]) for var, view in views.items() if view}
 
         def one_tile(start: jax.Array, tiles: Values) -> Values:
             values = dict(zip((piece for piece in part.inputs if piece.cut), tiles))
             for var in (var for var, cut in part.inputs if not cut):
-                view = views[var]
-                values[Piece(var, None)] = view.of(whole[var], wide[var]) if view else whole[var]
+                values[Piece(var, None)] = readers[var]() if var in readers else whole[var]
             values = part.run(values, Tile(start, span.size))
             return [values[piece] for piece in wanted]
 
@@ -228,18 +228,30 @@ def _spans(start: int, stop: int, most: int) -> list[Span]:
 class _View(NamedTuple):
     """An operand that every tile reads whole, as a cast or a rearrangement of its `source`.
 
-    Its derivative is taken from the source in float32, inside the loop. So the tiles' gradients are
-    summed in float32, and `fuse` can add each of them straight to the buffer.
+    The cast is done once. The rearrangement is done inside the loop, where a product takes it in,
+    because outside it would be a copy. The derivative is taken from the source in float32, inside
+    the loop too. So the tiles' gradients are summed in float32, and `fuse` can add each of them
+    straight to the buffer.
     """
 
     source: Atom
     equations: list[Equation]
 
-    def of(self, value: jax.Array, wide: jax.Array) -> jax.Array:
-        wide = wide.astype(self.source.aval.dtype)
-        for eqn in self.equations:
-            (wide,) = jaxprs.as_written(eqn, [wide])
-        return with_derivative_of(value, wide)
+    def reader(self, source: jax.Array) -> Callable[[], jax.Array]:
+        cast, wide = self._cast(source), jnp.asarray(source, trees.widened(source))
+
+        def read() -> jax.Array:
+            value = with_derivative_of(cast, self._cast(wide.astype(source.dtype)))
+            for eqn in (eqn for eqn in self.equations if eqn.primitive.name != _CAST):
+                (value,) = jaxprs.as_written(eqn, [value])
+            return value
+
+        return read
+
+    def _cast(self, x: jax.Array) -> jax.Array:
+        for eqn in (eqn for eqn in self.equations if eqn.primitive.name == _CAST):
+            x = x.astype(eqn.outvars[0].aval.dtype)
+        return x
 
 
 def _view_of(var: Atom, sources: Sources) -> _View | None:
@@ -253,7 +265,3 @@ def _view_of(var: Atom, sources: Sources) -> _View | None:
             break
         source, equations = operand, [eqn, *equations]
     return _View(source, equations) if equations or var.aval.dtype.itemsize < 4 else None
-
-
-def _widened(x: jax.Array) -> jax.Array:
-    return jnp.asarray(x, trees.widened(x))
