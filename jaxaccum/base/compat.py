@@ -27,6 +27,9 @@ single_device_sharding = (
 DESCRIBES_ABSENT_GPUS = jax.__version_info__ >= (0, 8)
 # JAX 0.7 fails if a `cond` keeps a random key for its backward pass. From 0.11 we know that it can.
 COND_KEEPS_KEYS = jax.__version_info__ >= (0, 11)
+# Before 0.12, XLA joins two dynamic slices and forgets to clamp the first one's start. In a tile of
+# one position, a gather becomes such a slice.
+CLAMPS_NESTED_SLICES = jax.__version_info__ >= (0, 12)
 
 
 def varying_axes(x: object) -> frozenset[Hashable]:

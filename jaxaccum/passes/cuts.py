@@ -126,6 +126,9 @@ def on_tile(eqn: Equation, operands: Values, cut: Cut, tile: Tile) -> Values:
     elif name in primitives.SELECTING:
         sizes = zip(params["slice_sizes"], _shape(eqn.invars[0]), jnp.shape(operands[0]))
         params["slice_sizes"] = tuple(new if size == old else size for size, old, new in sizes)
+    if name == "dynamic_slice" and not compat.CLAMPS_NESTED_SLICES:
+        bounds = zip(operands[1:], jnp.shape(operands[0]), params["slice_sizes"])
+        operands = [operands[0], *(jnp.clip(x, 0, whole - size) for x, whole, size in bounds)]
     return jaxprs.as_written(eqn.replace(params=params), operands)
 
 

@@ -58,7 +58,7 @@ def assert_same_and_cut(new, old, *args, tolerance=1e-5, most=SCORES - 1):
     assert largest_array(new, *args) <= most < largest_array(old, *args)
 
 
-@pytest.mark.parametrize("seed", [*range(1, 17), 361])
+@pytest.mark.parametrize("seed", [*range(1, 17), 51, 361])
 @pytest.mark.sweep
 def test_a_random_program(seed):
     assert recomputed_error_of(seed) < 1e-4
