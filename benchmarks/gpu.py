@@ -100,6 +100,7 @@ PEER = "MultiSteps, tiled loss"
 WAYS: dict[str, Callable[[Decoder], Runner]] = {
     PEER: lambda model: with_optax(model, model.tiled_loss),
     "MultiSteps, plain loss": lambda model: with_optax(model, model.plain_loss),
+    "Unedited, with recompute": lambda model: own_step(model, model.recomputed_loss),
     "A fused step, tiled loss": lambda model: own_step(model, model.tiled_loss),
     "A fused step, plain loss": lambda model: own_step(model, model.plain_loss),
     "An unfused step, plain loss": lambda model: own_step(model, model.plain_loss, fused=False),

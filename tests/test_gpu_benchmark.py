@@ -19,7 +19,12 @@ def test_the_ways_with_weights_make_the_large_batchs_update():
     model = Decoder(jnp.float32, vocabulary=50, width=64, inner=8, depth=1, tokens=8)
     change = lambda run: optax.tree.sub(run(), gpu.random_params(model))
     expected = change(gpu.one_call(model, model.plain_loss, jax.value_and_grad))
-    for name in "A fused step, tiled loss", "fit, tiled loss", "value_and_grad, tiled loss":
+    for name in (
+        "Unedited, with recompute",
+        "A fused step, tiled loss",
+        "fit, tiled loss",
+        "value_and_grad, tiled loss",
+    ):
         assert relative_error(change(gpu.WAYS[name](model)), expected) < 0.01
     assert relative_error(change(gpu.WAYS[gpu.PEER](model)), expected) > 0.05
 
