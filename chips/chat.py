@@ -6,6 +6,7 @@ import tempfile
 import jax
 import jax.numpy as jnp
 
+from benchmarks.decoders import size_of
 from chips.compilers import Chip, compile_traced, on_one
 from tests.chat_job import recipes
 
@@ -19,7 +20,8 @@ QWEN3 = {
 }
 
 
-def need(chip: Chip, size: str, way: str, tokens: int = 2048) -> int:
+def need(chip: Chip, size: str, way: str, rank: int = 16) -> int | None:
+    """For 2,048 tokens. It is None if the weights and their state alone do not fit."""
     width, inner, depth, heads = QWEN3[size]
     config = importlib.import_module("transformers").Qwen3Config(
         hidden_size=width,
@@ -31,7 +33,7 @@ def need(chip: Chip, size: str, way: str, tokens: int = 2048) -> int:
     )
     with tempfile.TemporaryDirectory() as folder:
         config.save_pretrained(folder)
-        job = recipes(NAME=folder, WAY=way, HALF=chip.half)
+        job = recipes(NAME=folder, WAY=way, HALF=chip.half, RANK=rank)
 
     def read(name: str) -> jax.Array:
         variable = job["variables"][name.split(".", 3)[-1] if ".layers." in name else name]
@@ -42,6 +44,8 @@ def need(chip: Chip, size: str, way: str, tokens: int = 2048) -> int:
 
     job["read"] = read
     trained, base = (jax.eval_shape(job[name]) for name in ("untrained", "frozen_base"))
-    rows = jax.ShapeDtypeStruct((1, tokens, 3), jnp.int32)
+    rows = jax.ShapeDtypeStruct((1, 2048, 3), jnp.int32)
     args = on_one(chip, (trained, jax.eval_shape(job["tx"].init, trained), base, rows))
+    if size_of(args) > chip.memory:
+        return None
     return compile_traced(chip, job["train_step"].trace(*args)).total

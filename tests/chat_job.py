@@ -26,10 +26,9 @@ def recipes(**settings):
     return names
 
 
-def small_job(model, way, folder):
-    return recipes(
-        NAME=str(model), WAY=way, FOLDER=pathlib.Path(folder), LENGTH=24, STEPS=3, HALF=None
-    )
+def small_job(model, way, folder, half=None):
+    settings = {"NAME": str(model), "WAY": way, "FOLDER": pathlib.Path(folder), "HALF": half}
+    return recipes(**settings, LENGTH=24, STEPS=3)
 
 
 def run_to_the_end(job):

@@ -17,7 +17,7 @@ from helpers import assert_close, assert_identical, optional, relative_error
 
 import jaxaccum
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.library]
 
 
 @pytest.fixture(scope="module")
@@ -110,3 +110,15 @@ def test_pytorch_gives_the_logits_of_what_is_exported(way, hub, tmp_path):
         job["export_adapter"](trained, tmp_path / "adapter")
         adapted = optional("peft").PeftModel.from_pretrained(in_pytorch(hub), tmp_path / "adapter")
         assert_agrees(adapted, job["pretrained"](jnp.bfloat16))
+
+
+def test_the_step_for_a_t4_follows_the_one_in_float32(hub, tmp_path):
+    def gradient(half):
+        job = small_job(hub, "lora-4bit", tmp_path, half)
+        trained, rows = job["untrained"](), job["in_rows"](PAIRS)[:1]
+        _, state, _ = job["train_step"](
+            trained, job["tx"].init(trained), job["frozen_base"](), rows
+        )
+        return optax.tree.scale(1 / jaxaccum.scale_loss(1.0, state), state.buffer)
+
+    assert 1e-4 < relative_error(gradient(jnp.float16), gradient(None)) < 3e-2
