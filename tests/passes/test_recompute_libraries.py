@@ -136,6 +136,7 @@ def stateless_loss(model, inputs):
 
 @pytest.mark.parametrize("name", HUB)
 @pytest.mark.sweep
+@pytest.mark.library
 def test_a_model_of_keras_hub(name):
     # Gemma looks for rows that are all masked, in a reduction that XLA does without the mask.
     most = 2 * TOKENS**2 - (name != "Gemma")
@@ -143,6 +144,7 @@ def test_a_model_of_keras_hub(name):
 
 
 @pytest.mark.slow
+@pytest.mark.library
 def test_a_residual_network_with_batch_norm():
     hub = optional("keras_hub").models
     model = hub.ResNetBackbone([64], [3], [64], [4], [1], "basic_block")
