@@ -29,7 +29,10 @@ def as_case(page):
     return pytest.param(page, id=page.name, marks=[pytest.mark.slow] if is_long else [])
 
 
-@pytest.mark.parametrize("page", [as_case(p) for p in PAGES if examples(p.read_text())])
+# The example on the chips' page needs the T4's compiler, so the chips' tests run it.
+@pytest.mark.parametrize(
+    "page", [as_case(p) for p in PAGES if examples(p.read_text()) and p.stem != "chips"]
+)
 def test_the_examples_of_a_page_run_in_order(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     if page.name == "keras.md":
