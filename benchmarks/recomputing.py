@@ -48,7 +48,7 @@ def main() -> None:
     ms = race({way: runner(way) for way in WAYS}, rounds=3)
     rows = ([way, ms[way] / ms["Tuned by hand"], peaks[way]] for way in WAYS)
     table(["A fused step", "Time / tuned by hand", "The process's peak GiB"], rows)
-    cases = [(12, True), (120, True), (12, False), (120, False)]
+    cases = [(12, True), (120, True), (12, False), (48, False)]
     header = ["Layers", "Seconds to trace and compile", "Times as long as tuned by hand"]
     table(header, (compiling(*case) for case in cases))
 
