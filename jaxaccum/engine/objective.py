@@ -94,6 +94,7 @@ def run_pass(
 
     objective = Objective(
         evaluate=evaluate,
+        shapes=named_in_errors(batch)(inspected.shapes),
         weigh=weigh,
         microbatch_size=None if setup.coupled else size,
         aux_reduction="concat",

@@ -49,6 +49,7 @@ class Outputs(NamedTuple):
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Objective:
     evaluate: Callable[[Inputs], Outputs]
+    shapes: Callable[[Inputs], Outputs]  # Those of what `evaluate` gives.
     weigh: Callable[[PyTree], Weight]  # Counts what the means of some rows cover.
     microbatch_size: int | None  # The rows that one replica computes at a time, or None for all.
     aux_reduction: Kinds

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.tree_util import Partial
 
 from jaxaccum.base import compat, primitives, randomness, totals, trees
 from jaxaccum.base.origins import Frame, Value, are_equal
@@ -198,8 +199,23 @@ class Inspected:
     def __call__(self, inputs: Inputs) -> Outputs:
         # First, so that its errors come from the plain call.
         outputs = (self.stand_in or self.evaluate)(inputs)
-        if not (self.finds_counts or self.is_split):
-            return outputs
+        return self._with_counts(outputs, inputs) if self._inspects else outputs
+
+    def shapes(self, inputs: Inputs) -> Outputs:
+        """Those of a call's outputs. They come from the inspection, which saves one trace.
+
+        A call itself cannot: a custom derivative may close over values that end with their trace.
+        """
+        if not self._inspects:
+            return jax.eval_shape(lambda: self(inputs))
+        arrays, rebuild = self._trace_for(inputs).outputs
+        return jax.eval_shape(lambda x: self._with_counts(rebuild(x), inputs), arrays)
+
+    @property
+    def _inspects(self) -> bool:
+        return self.finds_counts or self.is_split
+
+    def _with_counts(self, outputs: Outputs, inputs: Inputs) -> Outputs:
         trace = self._trace_for(inputs)
         if not self.finds_counts:
             return outputs
@@ -224,16 +240,16 @@ class Inspected:
         return found[0]
 
     def _new_trace(self, inputs: Inputs, form: list[object]) -> "_Trace":
-        frame, names, fields = _traced(self.evaluate, inputs)
+        frame, names, fields, outputs = _traced(self.evaluate, inputs)
         if self.is_split:
             randomness.refuse_shared_noise(
-                lambda batch: _traced(self.evaluate, inputs._replace(batch=batch))[0],
+                lambda batch: _traced(self.evaluate, inputs._replace(batch=batch)).frame,
                 inputs.batch,
                 frame,
                 own=fields["batch"] | fields["state"] | fields["keys"],
             )
         if not self.finds_counts:
-            return _Trace(form)
+            return _Trace(form, outputs)
         reader = Reader(
             on_batch=functools.partial(_depends, fields["batch"], _has_all_rows),
             on_keys=functools.partial(_depends, fields["keys"], lambda _: True),
@@ -243,27 +259,35 @@ class Inspected:
         loss, rows = scalars.pop(None, None), None
         metrics = {name: reader.count_of(x) for name, x in scalars.items()}
         if loss is None or (count := reader.count_of(loss)):
-            return _Trace(form, loss and count, metrics)
+            return _Trace(form, outputs, loss and count, metrics)
         if self.is_split and (divisor := reader.divisor_of(loss)):
             raise UnweighableError(_unweighable(divisor))
         if len(lengths := self.lengths(inputs.batch)) > 1:
             summed = summed_lengths(loss).intersection(lengths)
             rows = summed.pop() if len(summed) == 1 else None
-        return _Trace(form, None, metrics, rows)
+        return _Trace(form, outputs, None, metrics, rows)
+
+
+_Shapes = tuple[list[jax.ShapeDtypeStruct], Callable[[Arrays], Outputs]]
 
 
 @dataclasses.dataclass
 class _Trace:
     form: list[object]
+    outputs: _Shapes
     loss: Count | None = None
     metrics: dict[str | None, Count | None] = dataclasses.field(default_factory=dict)
     rows: int | None = None  # What a plain mean is over, where the batch's arrays disagree.
 
 
-def _traced(
-    evaluate: Evaluate, inputs: Inputs
-) -> tuple[Frame, list[str | None], dict[str, set[int]]]:
-    """The jaxpr of the plain means, their names, and the positions of each field's inputs."""
+class _Traced(NamedTuple):
+    frame: Frame  # Its first results are the plain means.
+    names: list[str | None]  # Theirs. The loss has none.
+    fields: dict[str, set[int]]  # The positions of each field's inputs.
+    outputs: _Shapes
+
+
+def _traced(evaluate: Evaluate, inputs: Inputs) -> _Traced:
     arrays, rebuild = trees.pick(inputs)
     parts = [(field, x) for field, tree in inputs._asdict().items() for x in trees.pick(tree)[0]]
     fields = {
@@ -273,7 +297,7 @@ def _traced(
         i for i, (field, x) in enumerate(parts) if field != "batch" and randomness.may_be_key(x)
     }
 
-    def means(traced: Arrays) -> dict[str, jax.Array]:
+    def flat(traced: Arrays) -> tuple[dict[str, jax.Array], Arrays, Partial]:
         # The function may compute with NumPy on a further argument that is not traced.
         kept = (
             field == "extra" and not trees.is_traced(x) and i not in fields["keys"]
@@ -285,10 +309,13 @@ def _traced(
         named: dict[str, Any] = {f":{name}": x for name, x in outputs.metrics.items()} | {
             "": outputs.loss
         }
-        return {name: x for name, x in named.items() if trees.is_traced(x) and not x.ndim}
+        means = {name: x for name, x in named.items() if trees.is_traced(x) and not x.ndim}
+        results, with_results = trees.pick(outputs, trees.is_traced)
+        return means, results, Partial(with_results)
 
-    jaxpr, shapes = jax.make_jaxpr(means, return_shape=True)(arrays)
-    return Frame(jaxpr), [name[1:] if name else None for name in sorted(shapes)], fields
+    jaxpr, (means, results, with_results) = jax.make_jaxpr(flat, return_shape=True)(arrays)
+    names = [name[1:] if name else None for name in sorted(means)]
+    return _Traced(Frame(jaxpr), names, fields, (results, with_results))
 
 
 def _depends(inputs: set[int], through: Callable[[Value], bool], value: Value) -> bool:

@@ -73,18 +73,20 @@ def contribute(
 
 def keys_among(objective: Objective, inputs: Inputs, field: str) -> randomness.Keys:
     """The random keys in one field of the inputs."""
-    return randomness.find_keys(
-        getattr(inputs, field), lambda tree: _on_first(objective, inputs._replace(**{field: tree}))
-    )
+
+    def use(tree: PyTree) -> Outputs:
+        return objective.evaluate(_first_part(objective, inputs._replace(**{field: tree})))
+
+    return randomness.find_keys(getattr(inputs, field), use)
 
 
-def _on_first(objective: Objective, inputs: Inputs) -> Outputs:
-    """The outputs of the first micro-batch, for tracing."""
-    batch = inputs.batch
-    if objective.microbatch_size is not None:
-        size = min(objective.microbatch_size, batches.count_rows(batch))
-        batch = batches.take_rows(jax.tree.map(jnp.asarray, batch), 0, size)
-    return objective.evaluate(inputs._replace(batch=batch))
+def _first_part(objective: Objective, inputs: Inputs) -> Inputs:
+    """The inputs of the first micro-batch, for tracing."""
+    if objective.microbatch_size is None:
+        return inputs
+    size = min(objective.microbatch_size, batches.count_rows(inputs.batch))
+    batch = jax.tree.map(jnp.asarray, inputs.batch)
+    return inputs._replace(batch=batches.take_rows(batch, 0, size))
 
 
 def _denominators(layout: Replication, pool: Replication, own: Counts) -> Denominators:
@@ -169,7 +171,7 @@ def _with_settled_state(objective: Objective, inputs: Inputs) -> tuple[Inputs, O
     """
     inputs = inputs._replace(state=trees.cast_like(inputs.state, inputs.state))
     while True:
-        like = jax.eval_shape(functools.partial(_on_first, objective, inputs))
+        like = objective.shapes(_first_part(objective, inputs))
         promoted = trees.promoted_for(inputs.state, like.state)
         if promoted is inputs.state:
             return inputs, like

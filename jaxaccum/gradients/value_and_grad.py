@@ -157,8 +157,10 @@ def value_and_grad(
         floats, with_floats = trees.pick(shared.params, trees.is_inexact)
         floats = layout.as_own([jnp.asarray(x) for x in floats])
         is_split = not layout.is_single or batches.count_rows(batch) > size
+        inspected = Inspected(loss, finds_counts=is_split and not weight_fn, is_split=is_split)
         objective = Objective(
-            evaluate=Inspected(loss, finds_counts=is_split and not weight_fn, is_split=is_split),
+            evaluate=inspected,
+            shapes=inspected.shapes,
             weigh=weigh_with(weight_fn, scalar_dtype(floats)) if weight_fn else batches.count_rows,
             microbatch_size=size,
             aux_reduction=aux_reduction,
