@@ -19,14 +19,13 @@ elif not os.environ.get("JAXACCUM_TEST_DEFAULT_COMPILER"):
     flags.append("--xla_backend_optimization_level=0")
     if jaxlib.startswith("0.7."):
         flags.append("--xla_cpu_use_fusion_emitters=false")
-# On a CPU with bfloat16 units, it refuses some products. docs/precision.md tells users the same.
-if jaxlib.startswith("0.7."):
-    flags.append("--xla_cpu_use_xnnpack=false")
 os.environ["XLA_FLAGS"] = " ".join([*flags, os.environ.get("XLA_FLAGS", "")])
 os.environ["KERAS_BACKEND"] = "jax"
 
 # Where there is a compilation cache, as with `make test`, it keeps small programs too.
 os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
+
+importlib.import_module("jaxaccum")  # On an old JAX, it sets a flag that must come early too.
 
 # Tracing makes many small objects, and collecting them less often saves a sixth of the time.
 gc.set_threshold(100_000, 50, 100)

@@ -21,3 +21,33 @@ def test_with_the_default_settings(pytestconfig):
     command = [sys.executable, "-m", "pytest", "-q", "-m", "not slow", *CHOSEN]
     child = subprocess.run(command, env=env, cwd=pytestconfig.rootpath, capture_output=True)
     assert child.returncode == 0, child.stdout.decode()
+
+
+TRAINING = """
+import jax, jax.numpy as jnp, optax
+{before}
+import jaxaccum
+
+tx = jaxaccum.GradientAccumulation(optax.sgd(1.0), steps=2)
+weights, rows = jnp.zeros((512, 512)), jnp.ones((128, 512))
+state, product = tx.init(weights), jax.jit(jnp.dot)
+
+def step(weights, state):
+    updates, state = tx.update(-jnp.ones_like(weights), state, weights)
+    return optax.apply_updates(weights, updates), state
+
+step = jax.jit(step, donate_argnums=(0, 1))
+for index in range(6):
+    assert product(rows, weights)[0, 0] == 512 * (index // 2)
+    weights, state = step(weights, state)
+"""
+
+
+@pytest.mark.on_cpu
+@pytest.mark.parametrize("before", ["", "jax.devices()"])
+def test_products_never_use_the_old_values_of_donated_weights(before, pytestconfig):
+    command = [sys.executable, "-c", TRAINING.format(before=before)]
+    env = {**os.environ, "XLA_FLAGS": ""}
+    child = subprocess.run(command, env=env, cwd=pytestconfig.rootpath, capture_output=True)
+    is_refused = b"import jaxaccum before JAX computes" in child.stderr
+    assert child.returncode == 0 or (before and is_refused), child.stderr.decode()

@@ -3,11 +3,15 @@
 Each comment names the version that ends one. Once we admit none older, its code can go.
 """
 
+import concurrent.futures
 import contextlib
+import functools
+import os
 from collections.abc import Hashable, Iterator
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.extend import core
 
 _jax: Any = jax  # Which attributes exist depends on the version.
@@ -30,6 +34,36 @@ COND_KEEPS_KEYS = jax.__version_info__ >= (0, 11)
 # Before 0.12, XLA joins two dynamic slices and forgets to clamp the first one's start. In a tile of
 # one position, a gather becomes such a slice.
 CLAMPS_NESTED_SLICES = jax.__version_info__ >= (0, 12)
+
+# Before 0.8.2, a CPU's large product goes on using an operand's old values for as long as that
+# operand keeps its address, as donated weights do. XLA reads this flag when JAX first computes.
+_NO_XNNPACK = "--xla_cpu_use_xnnpack=false"
+_HAS_STALE_PRODUCTS = jax.__version_info__ < (0, 8, 2)
+if _HAS_STALE_PRODUCTS:
+    os.environ["XLA_FLAGS"] = f"{_NO_XNNPACK} {os.environ.get('XLA_FLAGS', '')}"
+
+
+def refuse_stale_products() -> None:
+    """Raises if that flag has come too late."""
+    if _HAS_STALE_PRODUCTS and jax.default_backend() == "cpu" and _products_are_stale():
+        raise RuntimeError(
+            f"On this CPU, JAX {jax.__version__} multiplies by the old values of weights that have "
+            "changed, so training would be wrong. Restart Python, and import jaxaccum before JAX "
+            f"computes anything or lists its devices. If you set XLA_FLAGS, add {_NO_XNNPACK}."
+        )
+
+
+@functools.cache
+def _products_are_stale() -> bool:
+    def second_product() -> float:
+        rows, weights = jnp.ones((128, 512)), jnp.zeros((512, 512))
+        product, step = jax.jit(jnp.dot), jax.jit(lambda x: x + 1, donate_argnums=0)
+        product(rows, weights).block_until_ready()
+        return float(product(rows, step(weights))[0, 0])
+
+    # Another thread is outside any trace and any mesh of the caller's.
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        return pool.submit(second_product).result() == 0
 
 
 def varying_axes(x: object) -> frozenset[Hashable]:

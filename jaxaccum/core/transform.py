@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import optax
 from jax.typing import DTypeLike
 
-from jaxaccum.base import arguments, jaxprs, nnx_objects, paths, totals, trees
+from jaxaccum.base import arguments, compat, jaxprs, nnx_objects, paths, totals, trees
 from jaxaccum.base.trees import PyTree, Tree
 from jaxaccum.core import cell, replicas, settings
 from jaxaccum.core.buffer import check_gradients, clear_buffer, new_buffer, scalar_dtype
@@ -116,6 +116,7 @@ class Update(Settings):
 
     def init(self, params: optax.Params) -> AccumulationState:
         """The transform's `init`."""
+        compat.refuse_stale_products()
         dtype = jnp.result_type(scalar_dtype(params), self.buffer_dtype or jnp.float32)
 
         # Each field gets an array of its own, because one array cannot be donated twice.

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxaccum.base import arguments, randomness, trees
+from jaxaccum.base import arguments, compat, randomness, trees
 from jaxaccum.base.trees import PyTree
 from jaxaccum.core.buffer import new_buffer, scalar_dtype
 from jaxaccum.gradients import loop, reductions
@@ -180,6 +180,7 @@ def value_and_grad(
     def grad_fn(
         params: optax.Params, batch: PyTree, /, *args: object, **kwargs: object
     ) -> tuple[PyTree, PyTree]:
+        compat.refuse_stale_products()
         inputs = loss.inputs(params, None, args, kwargs)
         batches.check_depth(batch)
         batch = batches.with_rows_stacked(batch)
