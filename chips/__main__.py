@@ -15,7 +15,8 @@ from benchmarks.decoders import Decoder
 from benchmarks.harness import table
 from benchmarks.training import eight_bytes, multisteps, optax_split, our_split, ours
 from chips import chat, limits, steps
-from chips.compilers import CHIPS, GIB, Chip
+from chips.compilers import CHIPS, GIB, T4, Chip
+from chips.roofline import seconds_on_a_t4
 
 
 def row(work: str, own: steps.Need, peer: steps.Need) -> list[str]:
@@ -45,6 +46,18 @@ def steps_of(chip: Chip, model: Decoder) -> Iterator[list[str]]:
 def reference(chip: Chip) -> None:
     header = ["The reference decoder: GiB (overhead)", "jaxaccum", "optax"]
     table(header, steps_of(chip, Decoder(chip.half)))
+
+
+def estimate(chip: Chip) -> None:
+    if chip != T4:
+        return
+    model = Decoder(chip.half)
+    needs = {
+        "Unedited, with recompute": steps.recomputed(chip, model),
+        "Tuned by hand": steps.whole_step(chip, ours(), model, tiled=True, fused=True),
+    }
+    rows = ([name, 1000 * seconds_on_a_t4(need.hlo)] for name, need in needs.items())
+    table(["A fused step that does not close its window", "Estimated ms"], rows)
 
 
 def unrolled(chip: Chip) -> None:
@@ -155,7 +168,7 @@ def chat_model(chip: Chip) -> None:
 
 def main() -> None:
     of_decoders = reference, unrolled, largest, remedies, bfloat16, devices, lora, autocast
-    tables = {fn.__name__: fn for fn in (*of_decoders, chat_model)}
+    tables = {fn.__name__: fn for fn in (*of_decoders, estimate, chat_model)}
     parser = argparse.ArgumentParser(prog="python -m chips", description=__doc__)
     parser.add_argument("chips", nargs="+", choices=CHIPS)
     parser.add_argument(

@@ -1,20 +1,14 @@
-"""The memory of an unedited model under `recompute`, with the T4's compiler."""
+"""The memory and the estimated time of an unedited model under `recompute`, on the T4."""
 
 import pytest
-from hlo import kernels_in
 
 from benchmarks.decoders import Decoder, eight_billion
 from benchmarks.training import ours
 from chips import steps
 from chips.limits import USABLE
+from chips.roofline import seconds_on_a_t4
 
 pytestmark = [pytest.mark.only("T4"), pytest.mark.filterwarnings("error:fuse")]
-
-
-def written(hlo):
-    """Stands for the time, since these steps are bound by the memory's bandwidth."""
-    kernels = (op for op in kernels_in(hlo) if not op.in_branch)
-    return sum(op.elements * op.passes for op in kernels if "dynamic" not in op.text)
 
 
 def test_unedited_it_needs_about_as_much_as_tuned_by_hand(chip):
@@ -22,7 +16,7 @@ def test_unedited_it_needs_about_as_much_as_tuned_by_hand(chip):
     lean = steps.recomputed(chip, model)
     tuned = steps.whole_step(chip, ours(), model, tiled=True, fused=True)
     assert lean.total <= 1.05 * tuned.total
-    assert written(lean.hlo) <= 1.3 * written(tuned.hlo)
+    assert 0 < seconds_on_a_t4(lean.hlo) <= 1.3 * seconds_on_a_t4(tuned.hlo)
 
 
 def test_32768_tokens_fit(chip):
