@@ -368,7 +368,7 @@ class Engine:
     def get_best_params(
         self, state: EngineState, checkpoint_dir: str | os.PathLike[str]
     ) -> dict[str, np.ndarray]:
-        """As `get_trained_params`, for the checkpoint that `get_best_model` reads."""
+        """As `get_trained_params`, for the best checkpoint in `checkpoint_dir`."""
         return exported(self._setup, self._best(state, checkpoint_dir))
 
     def total_updates(self, loader: Loader, epochs: int, *, remainder: str | None = None) -> int:
