@@ -311,7 +311,7 @@ def test_metadata_that_would_not_come_back_is_refused_before_saving(metadata, me
 
 def test_changed_metadata_is_noticed(tmp_path):
     path = jaxaccum.save_checkpoint(tmp_path, [1.0], metadata="row 41")
-    (manifest,) = (path / "manifest").iterdir()
+    manifest = path / "manifest" / "metadata"
     manifest.write_text(manifest.read_text().replace("row 41", "row 14"))
     with pytest.raises(CheckpointError, match="checksum of its metadata"):
         jaxaccum.read_metadata(tmp_path)

@@ -83,7 +83,8 @@ def test_accumulating_decides_nothing_and_a_whole_step_one_thing():
         {"nonfinite": "skip_microbatch"}, hooks=[jaxaccum.EMA()], microbatch_size=2
     )
     state = engine.init(STACK)
-    assert waits(compiled_text(engine._programs.accumulate, state, BATCH)) == 0
+    accumulating = engine._programs.accumulate.trace(state, BATCH)
+    assert waits(accumulating.lower().compile().as_text()) == 0
     assert waits(compiled_text(jax.jit(engine.train_step), state, BATCH)) == 1
 
 

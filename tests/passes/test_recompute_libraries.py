@@ -154,4 +154,5 @@ def test_a_residual_network_with_batch_norm():
     assert relative_error(new, old) < 1e-4
     kept = lambda fn: jax.eval_shape(lambda x: jax.vjp(fn, x, has_aux=True)[1], params)
     new, old = (sum(x.size for x in jax.tree.leaves(kept(fn))) for fn in losses)
-    assert new < old / 3
+    weights = sum(x.size for x in jax.tree.leaves(params))  # Both keep those.
+    assert new - weights < (old - weights) / 3
