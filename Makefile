@@ -86,7 +86,7 @@ test-tpu: $(VENV)/.with-test $(VENV)/.with-tpu
 
 # Runs the notebooks and rewrites their outputs.
 notebooks: $(VENV)/.with-notebooks $(VENV)/.flax $(VENV)/.keras-hub
-	$(BIN)/python -c 'from nbclient.cli import main; main()' --inplace --timeout=300 $(NOTEBOOKS)
+	$(BIN)/python -c 'from nbclient.cli import main; main()' --inplace --timeout=900 $(NOTEBOOKS)
 
 $(VENV)/.base: pyproject.toml $(wildcard constraints/*.txt)
 	$(PYTHON) -m venv --without-pip $(VENV_FLAGS) $(VENV)
