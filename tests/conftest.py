@@ -41,6 +41,9 @@ def pytest_collection_modifyitems(items):
         if item.get_closest_marker("sweep"):
             if item.function in begun:
                 item.add_marker("slow")
+                # A fault in these two would be a wrong gradient, so every change meets all cases.
+                if item.path.parent.name not in ("passes", "gradients"):
+                    item.add_marker("further")
             begun.add(item.function)
         if item.get_closest_marker("on_cpu") and os.environ["JAX_PLATFORMS"] != "cpu":
             item.add_marker(pytest.mark.skip("The limits are those of the CPU's compiler."))

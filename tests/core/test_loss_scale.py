@@ -68,7 +68,6 @@ def test_the_scale_does_not_change_a_clipped_run():
     assert_identical((scaled_params, scaled_state.last_grad_norm), (params, state.last_grad_norm))
 
 
-@pytest.mark.slow
 def test_a_skipped_window_leaves_everything_bit_identical():
     optimizer = optax.adamw(optax.linear_schedule(0.1, 0, 5))
     tx = GradientAccumulation(

@@ -219,5 +219,6 @@ def test_each_kind_of_loader(kind, tmp_path):
 @pytest.mark.parametrize("seed", [1, 2])
 @pytest.mark.parametrize("kind", LOADERS)
 @pytest.mark.slow
+@pytest.mark.further
 def test_at_other_points(kind, seed, tmp_path):
     check(kind, seed, tmp_path)

@@ -31,7 +31,6 @@ def assert_fuses(step, params, state, tokens=BATCHES, tolerance=1e-5):
     assert relative_error(actual[0], params) > 5e-4
 
 
-@pytest.mark.slow
 def test_it_gives_the_update_of_the_large_batch():
     tx = GradientAccumulation(SGD, 4)
     params, _ = run(jax.jit(fuse(step_of(tx))), PARAMS, tx.init(PARAMS), BATCHES[:4])
