@@ -51,3 +51,11 @@ def test_products_never_use_the_old_values_of_donated_weights(before, pytestconf
     child = subprocess.run(command, env=env, cwd=pytestconfig.rootpath, capture_output=True)
     is_refused = b"import jaxaccum before JAX computes" in child.stderr
     assert child.returncode == 0 or (before and is_refused), child.stderr.decode()
+
+
+@pytest.mark.on_cpu
+def test_a_file_of_flags_still_holds(pytestconfig, tmp_path):
+    (tmp_path / "flags").write_text("--xla_force_host_platform_device_count=3\n")
+    command = [sys.executable, "-c", "import jax, jaxaccum; assert jax.device_count() == 3"]
+    env = {**os.environ, "XLA_FLAGS": str(tmp_path / "flags")}
+    subprocess.run(command, env=env, cwd=pytestconfig.rootpath, check=True)

@@ -7,6 +7,7 @@ import concurrent.futures
 import contextlib
 import functools
 import os
+import pathlib
 from collections.abc import Hashable, Iterator
 from typing import Any
 
@@ -40,7 +41,10 @@ CLAMPS_NESTED_SLICES = jax.__version_info__ >= (0, 12)
 _NO_XNNPACK = "--xla_cpu_use_xnnpack=false"
 _HAS_STALE_PRODUCTS = jax.__version_info__ < (0, 8, 2)
 if _HAS_STALE_PRODUCTS:
-    os.environ["XLA_FLAGS"] = f"{_NO_XNNPACK} {os.environ.get('XLA_FLAGS', '')}"
+    _flags = os.environ.get("XLA_FLAGS", "").strip()
+    if _flags and not _flags.startswith("-"):  # XLA then takes it for the name of a file of flags.
+        _flags = pathlib.Path(_flags).read_text()
+    os.environ["XLA_FLAGS"] = f"{_NO_XNNPACK} {_flags}"
 
 
 def refuse_stale_products() -> None:
