@@ -1,11 +1,20 @@
 """What we know of JAX's primitives, by their names. One that stands in no set runs as written."""
 
-# Those with bodies. Others that have some, such as linear solvers and kernels, are never entered.
+# Those with bodies.
 CHECKPOINT = "remat2"
-CALLS = {"jit", "closed_call", CHECKPOINT}  # One body takes their operands and gives their results.
+# One body takes their operands and gives their results. From JAX 0.11, "eval_jaxpr" is the name of
+# "call" and "closed_call".
+CALLS = {"jit", "call", "closed_call", "eval_jaxpr", CHECKPOINT}
 CUSTOM_RULES = {"custom_jvp_call", "custom_vjp_call"}
 CONTROL_FLOW = {"scan", "while", "cond"}
-WITH_BODIES = CALLS | CUSTOM_RULES | CONTROL_FLOW | {"shard_map"}
+# Calls that tell JAX or XLA something of their body, and so must stay calls.
+ANNOTATED_CALLS = {"remat_opt", "custom_vmap_call", "custom_dce_call", "composite", "compute_on"}
+WITH_BODIES = CALLS | CUSTOM_RULES | CONTROL_FLOW | ANNOTATED_CALLS | {"shard_map"}
+# Solvers need all their digits, kernels are written for their types, and the rest hold no model.
+NEVER_ENTERED = {
+    *("custom_linear_solve", "cudnn_fusion", "pallas_call", "custom_partitioning", "run_state"),
+    *("reduce_window", "xla_pmap", "dce_sential"),
+}
 
 PRODUCTS = {"dot_general", "conv_general_dilated", "ragged_dot_general"}
 # The result of these is a new array, whatever the size of their operands.

@@ -171,18 +171,22 @@ def _in_half(body: Jaxpr, policy: Policy) -> Jaxpr:
     return known[policy]
 
 
-# The parameters that hold a custom rule. The first two trace it when a derivative is taken.
-_RULES = {"jvp_jaxpr_fun", "fwd_jaxpr_thunk", "bwd"}
+# The parameters that hold a custom rule. All but the last two give a jaxpr when JAX asks for one.
+_RULES = {"jvp_jaxpr_fun", "fwd_jaxpr_thunk", "fun_jaxpr_thunk", "bwd", "rule"}
 
 
-def _rule_in_half(key: str, rule: linear_util.WrappedFun, policy: Policy) -> linear_util.WrappedFun:
-    def backward(*args: Any) -> Any:
-        return run_in_half(lambda: rule.call_wrapped(*args), policy)
+def _rule_in_half(key: str, rule: Any, policy: Policy) -> Any:
+    is_wrapped = isinstance(rule, linear_util.WrappedFun)
+    call = rule.call_wrapped if is_wrapped else rule
+
+    def run(*args: Any) -> Any:
+        return run_in_half(lambda: call(*args), policy)
 
     def traced(*args: Any) -> tuple[Any, ...]:
         with compat.with_open_bodies():
-            jaxpr, constants, *rest = rule.call_wrapped(*args)
+            jaxpr, constants, *rest = call(*args)
             new = _in_half(core.ClosedJaxpr(jaxpr, constants), policy)
         return new.jaxpr, new.consts, *rest
 
-    return linear_util.wrap_init(backward if key == "bwd" else traced, debug_info=rule.debug_info)
+    new = run if key in ("bwd", "rule") else traced
+    return linear_util.wrap_init(new, debug_info=rule.debug_info) if is_wrapped else new

@@ -1,6 +1,8 @@
 """`autocast`, checked on the lowered program and against float32."""
 
 import functools
+import gc
+import inspect
 import re
 
 import equinox as eqx
@@ -15,6 +17,7 @@ from models import EquinoxNet, LinenNet, NnxNet
 
 import jaxaccum
 from jaxaccum import Engine, autocast, full_precision, linear_cross_entropy
+from jaxaccum.base import primitives
 
 HALVES = {"f16": jnp.float16, "bf16": jnp.bfloat16}
 rng = np.random.default_rng(0)
@@ -56,6 +59,14 @@ def doubled_vjp(x, w):
 doubled_vjp.defvjp(lambda x, w: (x @ w, (x, w)), lambda r, g: (2 * g @ r[1].T, 2 * r[0].T @ g))
 
 
+lean_vjp = jax.custom_vjp(lambda x, w: x @ w)
+lean_vjp.defvjp(
+    lambda x, w: (x @ w, (x, w, w @ w)),
+    lambda r, g: (g @ r[2].T, r[0].T @ g),
+    optimize_remat=True,
+)
+
+
 def layer(x, w):
     return jnp.tanh(x @ w)
 
@@ -88,6 +99,8 @@ BODIES = {
     "convolution": convolution,
     "custom_jvp": doubled_jvp,
     "custom_vjp": doubled_vjp,
+    "optimize_remat": lean_vjp,
+    "optimize_remat in a checkpoint": jax.checkpoint(lambda x, w: jnp.sin(lean_vjp(x, w))),
     "gated": lambda x, w: (jax.nn.silu(x @ w + w[0]) * (x @ w.T)) @ w,
     "gelu": lambda x, w: jax.nn.gelu(x @ w + w[0], approximate=False) @ w,
     "norm": lambda x, w: jax.nn.standardize(x @ w) @ w,
@@ -103,6 +116,40 @@ def test_products_are_half_and_the_rest_is_float32(name, half):
     if name == "sharded attention":
         skip_unless_devices(2)
     assert_mixed(lambda w, x: jnp.mean(BODIES[name](x, w) ** 2), half, W, X)
+
+
+def closed_call(x, w):
+    """JAX makes one where it drops the residuals of such a rule."""
+    jaxpr = jax.make_jaxpr(lambda x, w: jax.vjp(lean_vjp, x, w)[0])(x, w)
+    dropped, _ = jax.interpreters.partial_eval.dce_jaxpr(jaxpr.jaxpr, [True], instantiate=True)
+    assert {"closed_call", "eval_jaxpr"} & {eqn.primitive.name for eqn in dropped.eqns}
+    return jax.core.eval_jaxpr(dropped, jaxpr.consts, x, w)[0]
+
+
+own_vmap = jax.custom_batching.custom_vmap(layer)
+own_vmap.def_vmap(lambda size, is_batched, x, w: (layer(x, w), True))
+
+
+@pytest.mark.parametrize("fn", [closed_call, own_vmap, jax.lax.composite(layer, "my.layer")])
+def test_calls_of_other_kinds(fn):
+    half = jax.vmap(autocast(fn, jnp.float16), (0, None))
+    assert operand_types(autocast(fn, jnp.float16), X, W) == {"f16"}
+    if fn is own_vmap:
+        assert operand_types(half, X, W) == {"f16"}
+    assert_close(autocast(fn, jnp.float16)(X, W), fn(X, W), 5e-3)
+
+
+def test_the_table_has_every_primitive_with_a_body():
+    def takes_a_body(fn, depth=3):
+        cells = (x.cell_contents for x in getattr(fn, "__closure__", None) or ())
+        names = " ".join(inspect.signature(fn).parameters) if inspect.isroutine(fn) else ""
+        return re.search(r"jaxpr|\b(branches|call)\b", names) or (
+            depth and any(takes_a_body(x, depth - 1) for x in cells if inspect.isfunction(x))
+        )
+
+    known = (x for x in gc.get_objects() if issubclass(type(x), jax.extend.core.Primitive))
+    found = {x.name for x in known if takes_a_body(x.impl) or takes_a_body(x.abstract_eval)}
+    assert {"scan", "composite"} <= found <= primitives.WITH_BODIES | primitives.NEVER_ENTERED
 
 
 def test_while_loop():
