@@ -37,6 +37,52 @@ def steeper(x):
 steeper.defjvp(lambda x, t: (steeper(*x), t[0] * (2 + jnp.cos(x[0]).mean(-1, keepdims=True))))
 
 
+@jax.custom_vjp
+def rounding(x):
+    """Only its forward rule rounds."""
+    return x
+
+
+rounding.defvjp(lambda x: (jnp.sin(x) + jnp.round(jnp.cos(x / 9)), None), lambda _, g: (g,))
+
+
+@jax.custom_vjp
+def decaying(x):
+    """Its backward rule adds a term, also where the cotangent is 0."""
+    return x
+
+
+decaying.defvjp(lambda x: (x, x), lambda x, g: (g + x / 50,))
+
+
+@jax.custom_jvp
+def lifted(x):
+    """Its rule gives another value than it does, and calls a function with a rule of its own."""
+    return x
+
+
+lifted.defjvp(lambda x, t: (x[0] + 1, t[0] * steeper(x[0])))
+
+
+def unpacked(x, a, b, given):
+    """Each byte holds two codes, which get a new axis."""
+    packed = jnp.resize(given["labels"] * 37, x.shape).astype(jnp.uint8)
+    low, high = jnp.moveaxis(jax.lax.bitcast_convert_type(packed, jnp.uint4), -1, 0)
+    return x * low.astype(x.dtype) / 8 + high.astype(x.dtype) / 8
+
+
+def repacked(x, a, b, given):
+    """Its bytes, as a new axis and back."""
+    parts = jax.lax.bitcast_convert_type(jax.lax.stop_gradient(x), jnp.uint8)
+    return x + jax.lax.bitcast_convert_type(parts & 255, jnp.float32) * (parts[..., 3] > 127)
+
+
+def partly_rotated(x, a, b, given):
+    """As in Phi-3, where the part that is left alone may be empty."""
+    first, rest = (sliced(*ends)(x, a, b, given) for ends in [(0, x.shape[a]), (x.shape[a], None)])
+    return jnp.concatenate([jnp.sin(first), jnp.cos(rest)], a) + rest.sum()
+
+
 def along(vector, x, axis):
     """As many entries of `vector` as that axis of `x` has, in a shape that broadcasts."""
     others = [other for other in range(x.ndim) if other != axis]
@@ -140,6 +186,14 @@ CHANGES = {
     "custom_jvp": lambda x, a, b, given: steeper(x),
     "clipping": lambda x, a, b, given: clipping(x),
     "normalising": lambda x, a, b, given: normalising(x),
+    "rounding": lambda x, a, b, given: rounding(x),
+    "decaying": lambda x, a, b, given: sliced(None, -1)(decaying(x), a, b, given),
+    "lifted": lambda x, a, b, given: lifted(x),
+    "unpacked": unpacked,
+    "repacked": repacked,
+    "partly rotated": partly_rotated,
+    "counted": lambda x, a, b, given: x + (positions(x, a) * 90).astype(jnp.int8) / 99,
+    "complex": lambda x, a, b, given: jnp.exp(1j * x).imag,
     "checkpointed": lambda x, a, b, given: jax.checkpoint(jax.nn.gelu)(x),
 }
 ENDS = [

@@ -70,17 +70,27 @@ def operand_cuts(eqn: Equation, cut: Cut) -> Cuts | None:
     elif name == "slice":
         cuts = _unsliced(eqn, cut, cut.axis)
     else:
-        axes = _RULES[name](eqn, cut.axis) if name in _RULES else None
+        axes = operand_axes(eqn, cut.axis) if has_rule(eqn) else None
         cuts = None if axes is None else [None if x is None else cut._replace(axis=x) for x in axes]
     if cuts is None or not all(can_have(x, cut) for x in eqn.outvars):
         return None
     return cuts if all(can_have(x, own) for x, own in zip(eqn.invars, cuts) if own) else None
 
 
+def has_rule(eqn: Equation) -> bool:
+    return eqn.primitive.name in _RULES
+
+
+def operand_axes(eqn: Equation, axis: int) -> list[int | None] | None:
+    return _RULES[eqn.primitive.name](eqn, axis)
+
+
 def result_cuts(eqn: Equation, cut: Cut) -> list[Cut]:
     """The cuts that the results might have, if an operand has this one."""
     name, old, new = eqn.primitive.name, eqn.invars[0], eqn.outvars[0]
     candidates: Cuts
+    if not jaxprs.size_of(new):
+        return []
     if name == "reshape":
         candidates = [_reshaped(cut, old, new)]
     elif name == "slice" and _shape(old)[cut.axis] != _shape(new)[cut.axis]:
@@ -193,6 +203,11 @@ def _without(eqn: Equation, axis: int, dropped: Sequence[int]) -> Axes:
     return [_others(eqn.invars[0], dropped)[axis]]
 
 
+def _bitcast(eqn: Equation, axis: int) -> Axes:
+    """A narrower type gets a new last axis, whose entries all come from one number."""
+    return [axis] if axis < eqn.invars[0].aval.ndim else None
+
+
 def _stack(eqn: Equation, axis: int) -> Axes:
     new = eqn.params["axis"]
     return None if axis == new else [axis - (axis > new)] * len(eqn.invars)
@@ -260,7 +275,7 @@ _RULES: dict[str, Callable[[Equation, int], Axes]] = {
     **dict.fromkeys(primitives.REDUCTIONS, lambda eqn, x: _without(eqn, x, eqn.params["axes"])),
     **dict.fromkeys(primitives.CUMULATIVE, _unless(lambda params, x: x == params["axis"])),
     **dict.fromkeys(primitives.POOLING, _unless(_pools)),
-    "bitcast_convert_type": _elementwise,
+    "bitcast_convert_type": _bitcast,
     "broadcast_in_dim": _broadcast,
     "concatenate": _unless(lambda params, axis: axis == params["dimension"]),
     "conv_general_dilated": _convolution,
@@ -282,6 +297,7 @@ _RULES: dict[str, Callable[[Equation, int], Axes]] = {
 }
 
 
+@jax.numpy_dtype_promotion("standard")
 def _picked_from_tile(eqn: Equation, *operands: jax.Array, cut: Cut, tile: Tile) -> jax.Array:
     """The entries of a gather that lie in this tile, and zeros for the others."""
     (part, indices), numbers = operands, eqn.params["dimension_numbers"]
@@ -314,7 +330,7 @@ def _random_bits(eqn: Equation, key: jax.Array, cut: Cut, tile: Tile) -> jax.Arr
         halves = halves[:, tile.indices(cut)] if axis == cut.axis else halves
         upper, lower = (jax.lax.broadcast_in_dim(x, shape, [axis]) for x in halves)
         low += lower
-        high += upper + (low < lower)
+        high += upper + (low < lower).astype(jnp.uint32)
     words = jnp.unstack(jax.random.key_data(key), axis=-1)
     words = tuple(jax.lax.broadcast_in_dim(x, shape, range(key.ndim)) for x in words)
     operands = [jnp.broadcast_to(x, shape) for x in (*words, high, low)]

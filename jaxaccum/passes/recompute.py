@@ -25,6 +25,10 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 TILE_BYTES = 2**27
+_ENTERED = primitives.WITH_BODIES - primitives.CUSTOM_RULES - primitives.ANNOTATED_CALLS
+# Under `AS_WRITTEN(True)`, `recompute` does nothing, so that a loss can be read. JAX keeps what it
+# traces there apart in its caches.
+AS_WRITTEN = jax.make_user_context(False)
 
 
 def recompute(fn: Callable[P, R], *, tile_bytes: int = TILE_BYTES) -> Callable[P, R]:
@@ -61,6 +65,8 @@ def recompute(fn: Callable[P, R], *, tile_bytes: int = TILE_BYTES) -> Callable[P
 
     @wraps(fn, updated=())
     def recomputing(*args: P.args, **kwargs: P.kwargs) -> R:
+        if AS_WRITTEN.value:
+            return fn(*args, **kwargs)
         return nnx_objects.call_through(run, fn, args, kwargs)
 
     return recomputing
@@ -73,7 +79,7 @@ class _Pass:
     has_segments: bool = True  # False where a checkpoint holds the whole jaxpr already.
 
     def run(self, jaxpr: Jaxpr, inputs: Values) -> Values:
-        flatten = jaxprs.opening(self._opens, _unstacked_apart)
+        flatten = jaxprs.opening(self._opens, _simplified)
         flat = jax.make_jaxpr(lambda: jaxprs.evaluate(jaxpr, inputs, flatten))()
         scope, (equations, results) = Scope.of(flat, []), Program.of(flat)
         equations = jaxprs.split_off(equations, results, with_effects=True)[0]
@@ -110,7 +116,7 @@ class _Pass:
             return self._scan(eqn, sources)
         if name == "slice" and eqn.outvars[0] in sources.early:
             return _sliced_first(eqn, sources)
-        if name not in primitives.WITH_BODIES - primitives.CUSTOM_RULES or not count_products(eqn):
+        if name not in _ENTERED or not count_products(eqn):
             return eqn
         if name == primitives.CHECKPOINT:
             return eqn if must_run_once(eqn) else self._checkpoint(eqn, sources)
@@ -195,10 +201,16 @@ def _reads_a_key(eqn: Equation) -> bool:
     )
 
 
-def _unstacked_apart(eqn: Equation, operands: Values) -> Values:
-    """Takes each layer out of a stack by itself, so that each can be taken where it is used."""
-    if eqn.primitive.name != "unstack":
+def _simplified(eqn: Equation, operands: Values) -> Values:
+    """Runs an equation in a form that is easier to cut. No rule cuts an empty array."""
+    name, results = eqn.primitive.name, [x.aval for x in eqn.outvars]
+    if name == "concatenate":
+        return jaxprs.as_written(eqn, [x for x in operands if jnp.size(x)] or operands)
+    if name == "slice" and not results[0].size:
+        return [jax.lax.full_like(operands[0], 0, shape=results[0].shape)]
+    if name != "unstack":
         return jaxprs.as_written(eqn, operands)
+    # Each layer is taken out of its stack by itself, so that each can be taken where it is used.
     indices, axis = range(len(eqn.outvars)), eqn.params["axis"]
     return [jax.lax.index_in_dim(operands[0], index, axis, keepdims=False) for index in indices]
 

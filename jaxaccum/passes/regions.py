@@ -137,7 +137,8 @@ class _Search:
             operands, has_effects = jaxprs.variables(eqn.invars), jaxprs.has_side_effects(eqn)
             if id(eqn) in self.gone:
                 continue
-            if step := _joining(eqn, inside, blocked) if steps else start:
+            step = _joining(eqn, inside, blocked) if steps else start
+            if step and not _loses_positions(step, steps):
                 steps.append(step)
                 large = [var for var in eqn.outvars if jaxprs.size_of(var) > most]
                 if large and (reason := self._overgrown(steps)):
@@ -261,6 +262,12 @@ def _joining(eqn: Equation, inside: dict[core.Var, Cut], blocked: set[core.Var])
     return next(
         (x for x in steps if all(a in (None, b) for a, b in zip(given, x.operand_cuts))), None
     )
+
+
+def _loses_positions(step: Step, earlier: list[Step]) -> bool:
+    """A backward rule may add a term of its own, so it must run for the unread positions too."""
+    narrows = any(cut and cut.length > step.cut.length for cut in step.operand_cuts)
+    return narrows and any(x.eqn.primitive.name == "custom_vjp_call" for x in earlier)
 
 
 def _obstacle(eqn: Equation, *, waits: bool) -> str:

@@ -248,6 +248,52 @@ def test_a_custom_derivative_is_kept_and_cut_if_it_can_be(name):
     assert (largest_array(new, x) < SCORES) == (name != "normalising")
 
 
+@pytest.mark.parametrize("name", ["rounding", "lifted", "decaying"])
+def test_a_rule_that_differs_from_its_function_keeps_its_meaning(name):
+    plain = lambda x: jnp.sin(random_tilings.CHANGES[name](jnp.tanh(x @ x.T), 0, 0, {}) @ x).sum()
+    new, x = jax.value_and_grad(recompute(plain, tile_bytes=TILE)), normal(TOKENS, WIDTH) / 4
+    assert_close(jax.jit(new)(x), jax.jit(jax.value_and_grad(plain))(x), 1e-4)
+    assert name == "decaying" or largest_array(new, x) < SCORES
+
+
+@pytest.mark.parametrize(
+    "fn", [lambda x: optax.sigmoid_binary_cross_entropy(x, 1), random_tilings.lifted]
+)
+@pytest.mark.parametrize("order", [2, pytest.param(3, marks=pytest.mark.slow)])
+def test_higher_derivatives_follow_the_rules_inside_a_rule(fn, order):
+    x = normal(12, 2)
+    plain = lambda scale: fn(scale * x @ x.T).sum()
+    new = recompute(plain, tile_bytes=200)
+    for _ in range(order):
+        new, plain = jax.grad(new), jax.grad(plain)
+    assert_close(jax.jit(new)(0.0), jax.jit(plain)(0.0), 1e-4)
+    assert largest_array(new, 0.0) < 144
+
+
+def test_each_half_of_a_byte_is_its_own():
+    def halves(packed):
+        low, high = jnp.moveaxis(jax.lax.bitcast_convert_type(packed, jnp.uint4), -1, 0)
+        return low.astype(int), high.astype(int)
+
+    packed = np.uint8([[0x21, 0x43, 0x65]])
+    assert np.array_equal(jax.jit(recompute(halves))(packed), [packed & 15, packed >> 4])
+
+
+def test_an_empty_slice_keeps_nothing_whole():
+    plain = lambda x: jnp.sin(random_tilings.partly_rotated(x @ x.T, 1, 0, {}) @ x).sum()
+    assert_same_and_cut(recompute(plain, tile_bytes=TILE), plain, normal(TOKENS, WIDTH) / 4)
+
+
+def test_it_runs_under_strict_promotion():
+    def plain(x, key):
+        scores = (x @ x.T) * jax.random.uniform(key, (TOKENS, TOKENS))
+        return jnp.sin(scores[jnp.arange(TOKENS), np.int16(IDS[0] % TOKENS)]).sum()
+
+    with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
+        lean = recompute(plain, tile_bytes=TILE)
+        assert_same_and_cut(lean, plain, normal(TOKENS, WIDTH), jax.random.key(0))
+
+
 @pytest.mark.slow
 def test_it_works_under_other_transformations_and_without_any():
     plain = lambda x: jnp.sin(jax.nn.softplus(x @ x.T) @ x).sum()
@@ -284,7 +330,6 @@ def test_value_and_grad_still_sees_the_count():
     assert_close(jax.jit(grad_fn)(PARAMS, IDS)[1], large_batch_gradient())
 
 
-@pytest.mark.slow
 @pytest.mark.filterwarnings("error:fuse")
 def test_in_a_fused_step_with_a_loss_scale():
     tx = jaxaccum.GradientAccumulation(optax.identity(), 2, loss_scale=1024)
