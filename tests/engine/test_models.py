@@ -182,19 +182,21 @@ def test_fp8_statistics_are_refused_wherever_they_would_be_summed():
 
 
 class LinenSowing(nn.Module):
+    place: tuple[str, str] = ("sizes", "size")
+
     @nn.compact
     def __call__(self, x):
         y = x * self.param("weight", nn.initializers.ones, ())
-        self.sow("losses", "size", y)
+        self.sow(*self.place, y)
         return y
 
 
 class NnxSowing(nnx.Module):
-    def __init__(self):
-        self.weight = nnx.Param(jnp.ones(()))
+    def __init__(self, name="size"):
+        self.weight, self.name = nnx.Param(jnp.ones(())), name
 
     def __call__(self, x):
-        self.sow(nnx.Intermediate, "size", x)
+        self.sow(nnx.Intermediate, self.name, x)
         return x * self.weight[...]
 
 
@@ -211,7 +213,17 @@ def test_a_model_that_sows_values_trains(start):
     engine = Engine(model, GradientAccumulation(optax.sgd(0.01), 2), mse, microbatch_size=1)
     state, _ = engine.fit(engine.init(**given), DATA, progress=False)
     assert_close(state.params, 0.58)
-    assert start != "linen batch" or "losses" not in engine.get_model(state)
+    assert start != "linen batch" or "sizes" not in engine.get_model(state)
+
+
+@pytest.mark.parametrize(
+    "model",
+    [LinenSowing(("losses", "size")), LinenSowing(("intermediates", "z_loss")), NnxSowing("loss")],
+)
+def test_a_sown_loss_is_not_dropped(model):
+    engine = Engine(model, optax.sgd(0.01), mse)
+    with pytest.raises(ValueError, match=r"sows '\S*loss.*among the model's outputs"):
+        engine.train_step(engine.init(batch=DATA[0]), DATA[0])
 
 
 SCHEDULE_FREE = optax.contrib.schedule_free_adamw(0.5)

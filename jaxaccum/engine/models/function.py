@@ -1,6 +1,7 @@
 """A plain function as a model. The adapters for the model libraries override its methods."""
 
 import dataclasses
+import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
@@ -111,6 +112,11 @@ class FunctionModel(Generic[Module]):
         """The model's state, with its own random streams set for that batch of an evaluation."""
         return state
 
+    @functools.cached_property
+    def _checked(self) -> list[bool]:
+        """Not empty once a check that takes a trace of its own has passed."""
+        return []
+
     def _keywords(
         self, fn: Callable[..., object], inputs: Call, training: bool, **keys: object
     ) -> dict[str, Any]:
@@ -135,6 +141,18 @@ def without_sown(old: dict[Any, PyTree], new: dict[Any, PyTree]) -> dict[Any, Py
         path: new[path] if path in new and not has_grown(before, new[path]) else before
         for path, before in old.items()
     }
+
+
+def refuse_sown_losses(old: dict[Any, PyTree], new: dict[Any, PyTree]) -> None:
+    """Raises if a call has added a variable whose name or type calls it a loss."""
+    for path, after in new.items():
+        name = "/".join(map(str, path))
+        if "loss" in f"{name} {type(after).__name__}".lower() and has_grown(old.get(path), after):
+            raise ValueError(
+                f"The model sows {name!r}, but the Engine drops sown values, so that term would "
+                "not be trained on. Return it among the model's outputs instead, and add it in the "
+                "criterion. If it is only for logging, leave the word loss out of its name."
+            )
 
 
 def has_grown(before: PyTree, after: PyTree) -> bool:

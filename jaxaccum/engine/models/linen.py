@@ -19,6 +19,7 @@ from jaxaccum.engine.models.function import (
     Variables,
     has_grown,
     mode_flags,
+    refuse_sown_losses,
     without_sown,
 )
 from jaxaccum.gradients.microbatched import Applied
@@ -56,9 +57,14 @@ class Model(FunctionModel[nn.Module]):
                 staying = self.modes.freezing.covered(switched, params)
             else:
                 staying = self.modes.staying_in_inference(switched, params)
+        old = traverse_util.flatten_dict(variables.state)
         with nn.intercept_methods(functools.partial(_keep_in_inference, staying)):
             outputs, state = call(module)
-        old, new = (traverse_util.flatten_dict(x) for x in (variables.state, state))
+            if training and not self._checked:  # `sow` does nothing in an immutable collection.
+                sown = jax.eval_shape(lambda: call(module, mutable=nn.DenyList("params")).state)
+                refuse_sown_losses(old, traverse_util.flatten_dict(sown))
+                self._checked.append(True)
+        new = traverse_util.flatten_dict(state)
         kept = jax.tree.leaves(traverse_util.unflatten_dict(without_sown(old, new)))
         return Applied(outputs, jax.tree.unflatten(jax.tree.structure(variables.state), kept))
 
@@ -77,15 +83,24 @@ class Model(FunctionModel[nn.Module]):
         return {"params": variables.params, **traverse_util.unflatten_dict(kept)}
 
     def _apply(
-        self, variables: Variables, inputs: Call, key: jax.Array, training: bool, module: nn.Module
+        self,
+        variables: Variables,
+        inputs: Call,
+        key: jax.Array,
+        training: bool,
+        module: nn.Module,
+        mutable: nn.DenyList | None = None,
     ) -> Applied:
         keywords = self._keywords(module.__call__, inputs, training)
         # Linen falls back on the stream "params" for one that it is not given.
         rngs = dict(zip(("dropout", "params"), jax.random.split(key)))
-        mutable = list(variables.state)
         return Applied(
             *module.apply(
-                self.export(variables), *inputs.args, rngs=rngs, mutable=mutable, **keywords
+                self.export(variables),
+                *inputs.args,
+                rngs=rngs,
+                mutable=mutable or list(variables.state),
+                **keywords,
             )
         )
 

@@ -1,6 +1,5 @@
 """Flax NNX modules as models."""
 
-import functools
 import inspect
 from typing import Any
 
@@ -13,7 +12,14 @@ from jaxaccum.base.origins import Frame
 from jaxaccum.base.trees import PyTree
 from jaxaccum.core.buffer import clear_buffer
 from jaxaccum.engine.frozen import Layer
-from jaxaccum.engine.models.function import Call, FunctionModel, Variables, mode_flags, without_sown
+from jaxaccum.engine.models.function import (
+    Call,
+    FunctionModel,
+    Variables,
+    mode_flags,
+    refuse_sown_losses,
+    without_sown,
+)
 from jaxaccum.gradients.microbatched import Applied
 
 # What `Module.train` switches off.
@@ -37,6 +43,8 @@ class Model(FunctionModel[Any]):
         if training and any(x is not before.get(name, x) for name, x in after):
             self._refuse_written(variables, inputs, key)
         old, new = (dict(nnx.to_flat_state(x)) for x in (variables.state, nnx.state(model)))
+        if training:
+            refuse_sown_losses(old, new)
         return Applied(outputs, nnx.from_flat_state(without_sown(old, new)))
 
     def export(self, variables: Variables) -> nnx.Module:
@@ -72,11 +80,6 @@ class Model(FunctionModel[Any]):
     def _run(self, model: Any, inputs: Call, key: jax.Array, training: bool) -> PyTree:
         keys = {"key": key, "rngs": nnx.Rngs(key)}
         return model(*inputs.args, **self._keywords(model.__call__, inputs, training, **keys))
-
-    @functools.cached_property
-    def _checked(self) -> list[bool]:
-        """Not empty once the model is known to write nothing. It is traced for each program."""
-        return []
 
     def _refuse_written(self, variables: Variables, inputs: Call, key: jax.Array) -> None:
         if self._checked:
