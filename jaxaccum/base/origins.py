@@ -4,10 +4,11 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 from jax.extend import core
 
-from jaxaccum.base import compat, jaxprs, primitives
+from jaxaccum.base import compat, jaxprs, primitives, trees
 from jaxaccum.base.compat import Atom, Equation, Jaxpr
 from jaxaccum.base.jaxprs import Scope, Values
 
@@ -22,6 +23,16 @@ class Frame:
     @functools.cached_property
     def makers(self) -> dict[Atom, Equation]:
         return {var: eqn for eqn in self.body.eqns for var in eqn.outvars}
+
+    @functools.cached_property
+    def constants(self) -> dict[Atom, Any]:
+        def is_at_hand(x: Any) -> bool:
+            if isinstance(x, jax.Array):  # Reading a large one would copy it from its device.
+                return trees.is_visible(x) and trees.is_numeric(x) and not x.ndim
+            return trees.is_numeric(x)
+
+        pairs = zip(self.body.constvars, compat.constants_of(self.jaxpr))
+        return {var: x for var, x in pairs if is_at_hand(x)}
 
     @functools.cached_property
     def arguments(self) -> dict[Atom, "Value"]:
@@ -69,7 +80,11 @@ class Value(NamedTuple):
 
     @property
     def literal(self) -> np.ndarray | None:
-        return np.asarray(self.atom.val) if isinstance(self.atom, core.Literal) else None
+        """Its value, if that is written into the jaxpr or is a small constant on the host."""
+        if isinstance(self.atom, core.Literal):
+            return np.asarray(self.atom.val)
+        constant = self.frame.constants.get(self.atom)
+        return None if constant is None else np.asarray(constant)
 
     @property
     def maker(self) -> Equation | None:
@@ -107,10 +122,32 @@ class Value(NamedTuple):
         while True:
             if value.primitive in primitives.CALLS:
                 (value,) = value.in_bodies()
-            elif value.argument and value.frame.caller and _hands_on(value.frame.caller[1]):
+            elif value.argument and value._is_handed_on():
                 value = value.argument
             else:
                 return value
+
+    def _is_handed_on(self) -> bool:
+        """For an input of a body, whether it is just what the caller has passed."""
+        assert self.frame.caller is not None
+        name = (eqn := self.frame.caller[1]).primitive.name
+        if name == "scan":
+            return self.frame.body.invars.index(self.atom) < compat.scan_counts(eqn)[0]
+        return name in (*primitives.CALLS, *primitives.CUSTOM_RULES, "cond")
+
+    def changes_in_a_loop(self) -> bool:
+        """Whether it differs between the passes of a loop around it, or between devices."""
+        around, frame, found = set(), self.frame, []
+        while frame.caller is not None:
+            around.add(frame)
+            frame = frame.caller[0]
+
+        def note(value: Value) -> bool:
+            found.append(value.frame in around and value.argument and not value._is_handed_on())
+            return True
+
+        self.inputs(note)
+        return any(found)
 
     def next_in_loop(self) -> "Value | None":
         """If it is the carry of a scan's body, what the body makes of it."""
@@ -129,7 +166,7 @@ class Value(NamedTuple):
         found, seen, open_ends = set(), set(), [self]
         while open_ends:
             value = open_ends.pop()
-            if value.literal is not None or value.key in seen or not through(value):
+            if isinstance(value.atom, core.Literal) or value.key in seen or not through(value):
                 continue
             seen.add(value.key)
             if value.maker is not None:
@@ -157,7 +194,7 @@ class Value(NamedTuple):
         return found
 
     def computed(self, inputs: Values) -> Any:
-        """Runs only what it needs, from the outermost frame's `inputs`. It must be in no loop."""
+        """Runs only what it needs, from the outermost `inputs`. It must not change in a loop."""
         frame = self.frame
         needed, _ = jaxprs.split_off(frame.body.eqns, [self.atom])
         scope = Scope.of(frame.jaxpr, [] if frame.caller else inputs)
@@ -169,10 +206,6 @@ class Value(NamedTuple):
         return scope.read([self.atom])[0]
 
 
-def _hands_on(eqn: Equation) -> bool:
-    return eqn.primitive.name in (*primitives.CALLS, "cond")
-
-
 def are_equal(a: Value, b: Value, depth: int = 16) -> bool:
     """Whether they are one value, or are computed alike from the same ones."""
     a, b = a.direct(), b.direct()
@@ -182,7 +215,7 @@ def are_equal(a: Value, b: Value, depth: int = 16) -> bool:
         return a.key == b.key
     return (
         a.primitive == b.primitive
-        and a.params == b.params
+        and (a.params == b.params or (a.primitive == "scan" and str(a.params) == str(b.params)))
         and a.maker.outvars.index(a.atom) == b.maker.outvars.index(b.atom)
         and len(a.operands) == len(b.operands)
         and all(are_equal(x, y, depth - 1) for x, y in zip(a.operands, b.operands))

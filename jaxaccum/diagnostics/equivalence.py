@@ -12,7 +12,7 @@ import optax
 from jaxaccum.base import arguments, trees
 from jaxaccum.base.trees import PyTree
 from jaxaccum.gradients.contribution import WeightFn
-from jaxaccum.gradients.counts import UnweighableError
+from jaxaccum.gradients.inspection import UnweighableError
 from jaxaccum.gradients.terms import value_of
 from jaxaccum.gradients.value_and_grad import LossFn, LossFunction, value_and_grad
 from jaxaccum.parallel import batches

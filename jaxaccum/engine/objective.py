@@ -6,6 +6,7 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 import optax
+from jax.ad_checkpoint import checkpoint_name
 
 from jaxaccum.base import randomness, trees
 from jaxaccum.base.totals import Mean, Weight
@@ -19,7 +20,8 @@ from jaxaccum.engine.scoring import ByCriterion, Score, Scoring, as_tuple
 from jaxaccum.engine.state import EngineState, Setup, inference_variables
 from jaxaccum.gradients import contribution, loop
 from jaxaccum.gradients.contribution import Contribution, Inputs, Objective, Outputs, Target
-from jaxaccum.gradients.counts import Inspected
+from jaxaccum.gradients.inspection import Inspected
+from jaxaccum.gradients.kinds import MODEL_OUTPUTS
 from jaxaccum.gradients.microbatched import Applied, apply_in_parts
 from jaxaccum.parallel import batches
 from jaxaccum.parallel.layouts import SINGLE, Replication
@@ -60,18 +62,18 @@ def run_pass(
             )
         else:
             applied = run_model(given.batch, given.state, given.extra)
-        score = _score(setup, scoring, own.params, *pool.gathered((applied.outputs, given.batch)))
+        arrays, rebuild = trees.pick(applied.outputs, trees.is_traced)
+        outputs = rebuild(checkpoint_name(arrays, MODEL_OUTPUTS))
+        score = _score(setup, scoring, own.params, *pool.gathered((outputs, given.batch)))
         return Outputs(*score, applied.outputs if keep_outputs else None, applied.state)
 
     is_cut = size is not None and not setup.coupled and batches.count_rows(batch) > size
     is_alone = not (setup.tx.keeps_buffer or is_cut) and (layout.is_single or setup.coupled)
     inspected = Inspected(
-        on_pool,
+        recompute(on_pool) if setup.recomputes else on_pool,
         finds_counts=uses_criterion and setup.scoring.weight_fn is None,
         is_split=uses_criterion and training and not is_alone,
         is_whole=training and is_alone,
-        lengths=setup.scoring.lengths,
-        stand_in=recompute(on_pool) if setup.recomputes else None,
     )
 
     def evaluate(given: Inputs) -> Outputs:

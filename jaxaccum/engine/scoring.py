@@ -18,7 +18,7 @@ from jaxaccum.base.trees import PyTree
 from jaxaccum.data.batch import Batch, as_none
 from jaxaccum.gradients.contribution import Totals, WeightFn, weigh_with
 from jaxaccum.gradients.terms import Loss, checked_loss
-from jaxaccum.parallel.batches import count_rows, lists_in_mappings
+from jaxaccum.parallel.batches import count_rows
 
 CriterionFn = Callable[..., chex.Numeric | Mean | Mapping[str, Mean]]
 MetricsFn = Callable[..., Mapping[str, chex.Numeric | Mean]]
@@ -68,10 +68,6 @@ class ByCriterion:
             rows = _agreed_rows(self.pair(batch))
             return count_rows(batch) if rows is None else rows
         return weigh_with(self.weight_fn, jnp.float32)(as_none(batch))
-
-    def lengths(self, batch: Batch) -> set[int]:
-        """What the number of rows might be. A list in a mapping may be one of rows, too."""
-        return _lengths(self.pair(batch)) | set(map(len, lists_in_mappings(batch)))
 
     def refuse_unknown_rows(self, batch: Batch) -> None:
         if self.weight_fn is None and _agreed_rows(pair := self.pair(batch)) is None:

@@ -43,9 +43,27 @@ def _is_in_mapping(path: trees.Path) -> bool:
     return bool(path) and isinstance(path[-1], jax.tree_util.DictKey)
 
 
-def lists_in_mappings(batch: PyTree) -> list[list[object]]:
+def lengths_in(batch: PyTree) -> list[int]:
+    """What the number of rows might be, the likeliest first. A list in a mapping may hold rows."""
+    lengths = [len(x) for x in reversed(jax.tree.leaves(batch)) if np.ndim(x)]
     nodes = jax.tree.leaves_with_path(batch, _is_list_in_mapping, is_leaf_takes_path=True)
-    return [x for path, x in nodes if _is_list_in_mapping(path, x)]
+    lengths += [len(x) for path, x in nodes if _is_list_in_mapping(path, x)]
+    return [length for length, _ in collections.Counter(lengths).most_common()]
+
+
+def shapes_with_rows(batch: PyTree, old: int, new: int) -> PyTree:
+    """The batch's shapes, with the length `new` wherever it has the length `old`."""
+
+    def resized(node: Any) -> Any:
+        if type(node) is list:
+            return (node * new)[:new] if len(node) == old else jax.tree.map(resized, node)
+        if not trees.is_array(node) or node.shape[:1] != (old,):
+            return node
+        return jax.typeof(node).update(shape=(new, *node.shape[1:]))
+
+    return jax.tree.map_with_path(
+        lambda _, x: resized(x), batch, is_leaf=_is_list_in_mapping, is_leaf_takes_path=True
+    )
 
 
 def _is_list_in_mapping(path: trees.Path, node: object) -> bool:

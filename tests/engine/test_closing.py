@@ -35,7 +35,7 @@ def test_all_three_give_the_same_bits(optimizer, buffer_dtype):
     )
     plain = own_step(tx, start, lambda step: step)
     assert_identical(own_step(tx, start, jaxaccum.fuse), plain)
-    engine = jaxaccum.Engine(jnp.multiply, tx, jnp.sum)
+    engine = jaxaccum.Engine(jnp.multiply, tx, lambda y: y.sum(1).mean())
     state, _ = engine.fit(engine.init(start), [(x, None) for x in ROWS], progress=False)
     assert_identical(state.params, plain)
     assert (plain != start).mean() > 0.9
@@ -44,7 +44,7 @@ def test_all_three_give_the_same_bits(optimizer, buffer_dtype):
 @pytest.mark.slow
 def test_the_updates_of_a_bfloat16_buffer_are_right_on_average():
     tx = jaxaccum.GradientAccumulation(optax.sgd(0.1234567), 2, buffer_dtype=jnp.bfloat16)
-    engine = jaxaccum.Engine(jnp.multiply, tx, jnp.sum)
+    engine = jaxaccum.Engine(jnp.multiply, tx, lambda y: y.sum(1).mean())
     batches = [(np.ones((1, 2**16), np.float32), None)] * 2
     state, _ = engine.fit(engine.init(jnp.zeros(2**16)), batches, progress=False)
     # The nearest bfloat16 number is 8e-5 away.

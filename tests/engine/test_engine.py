@@ -292,7 +292,9 @@ def test_hooks_run_in_order_and_can_replace_values():
             return {**hook_state, "updates": hook_state["updates"] + 1}
 
     tx = GradientAccumulation(optax.sgd(1.0), 2, nonfinite="skip_window")
-    engine = Engine(jnp.multiply, tx, jnp.vdot, hooks=[Everything(), jaxaccum.EMA(0.5)])
+    engine = Engine(
+        jnp.multiply, tx, lambda y, t: jnp.mean(y * t), hooks=[Everything(), jaxaccum.EMA(0.5)]
+    )
     data = [(jnp.full(1, x), jnp.ones(1)) for x in (1.0, 1.0, NAN, 1.0, 1.0, 1.0, 1.0)]
     state, history = engine.fit(engine.init(1.0), data, remainder="carry", progress=False)
     assert list(dict.fromkeys(order)) == [

@@ -190,7 +190,9 @@ def test_a_dict_of_inputs_as_keywords(library):
         "equinox": EquinoxMasked(jnp.ones(())),
     }[library]
     inputs = {"input_ids": [2.0, 5.0], "attention_mask": [1, 0]}
-    engine = Engine(model, optax.sgd(1.0), jnp.vdot, keyword_inputs=True, microbatch_size=1)
+    engine = Engine(
+        model, optax.sgd(1.0), lambda y, t: jnp.mean(y * t), keyword_inputs=True, microbatch_size=1
+    )
     state = engine.init(1.0 if library == "function" else None, batch=(inputs, None))
     state, _ = engine.train_step(state, {**inputs, "labels": [3.0, 3.0]})
     assert engine.forward(state, inputs).tolist() == [-4, 0]

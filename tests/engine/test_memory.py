@@ -72,7 +72,7 @@ def test_a_bfloat16_buffer_is_rounded_once_per_batch():
     # Term by term, the sum would stop growing at 256.
     model = lambda w, x: jax.lax.scan(lambda h, x: (h + w * x, None), 0.0, x[0])[0]
     tx = GradientAccumulation(optax.sgd(1.0), 2, buffer_dtype=jnp.bfloat16)
-    engine = Engine(model, tx, lambda y: y)
+    engine = Engine(model, tx, lambda y: y, weight_fn=lambda _: 1)
     state, _ = engine.fit(engine.init(0.0), [(np.ones((1, 1024)), None)] * 2, progress=False)
     assert_close(state.params, -1024)
 

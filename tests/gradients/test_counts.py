@@ -1,11 +1,15 @@
-"""A loss that divides by a count needs no `weight_fn`. One that cannot be weighed is refused."""
+"""A loss gets the large batch's gradient with no `weight_fn`, or is refused with a remedy."""
+
+import contextlib
+import functools
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from helpers import assert_close, make_mesh
+import random_losses
+from helpers import assert_close, make_mesh, relative_error
 
 import jaxaccum
 from jaxaccum import Engine, GradientAccumulation, value_and_grad
@@ -28,6 +32,18 @@ def by_hand(y, m):
 def tiled(y, m):
     labels = jnp.where(m > 0, jnp.arange(8) % 6, -100)
     return jaxaccum.linear_cross_entropy(y, jnp.eye(6), labels)
+
+
+def summed_in_a_loop(y, m):
+    def add(sums, column):
+        return (sums[0] + column[0].sum(), sums[1] + column[1].sum()), None
+
+    return jnp.divide(*jax.lax.scan(add, (0.0, 0.0), ((errors(y) * m).T, m.T))[0])
+
+
+def info_nce(y, m):
+    scores = y[:, 0] @ y[:, 1].T
+    return optax.softmax_cross_entropy_with_integer_labels(scores, jnp.arange(len(y))).mean()
 
 
 COUNTED = {
@@ -53,6 +69,20 @@ COUNTED = {
     "checkpoint": jax.checkpoint(by_hand),
     "count from the outputs": lambda y, m: errors(y).mean(where=(y[..., 0] > -1) & (m > 0)),
     "total without a count": lambda y, m: errors(y).sum() / jnp.maximum(m.sum(), 1),
+    "squeezed": lambda y, m: (errors(y) * m).sum() / m.squeeze().sum(),
+    "a z-loss": lambda y, m: (
+        (errors(y) * (m > 0)).sum() / (m > 0).sum()
+        + jnp.mean(jax.nn.logsumexp(y, -1) ** 2, where=m > 0)
+    ),
+    "less the padding": lambda y, m: (errors(y) * m).sum() / (m.size - (m == 0).sum()),
+    "Python's sum": lambda y, m: (errors(y) * m).sum() / sum(m.sum(1)),
+    "summed in a loop": summed_in_a_loop,
+    "for each layer": lambda y, m: jax.lax.map(lambda y: by_hand(y, m), jnp.stack([y, -y])).sum(),
+    "nan_to_num": lambda y, m: jnp.nan_to_num(by_hand(y, m)),
+    "normalised targets, tiled": jaxaccum.recompute(
+        lambda y, m: -(jax.nn.log_softmax(y @ jnp.eye(6)) * (m / m.sum())[..., None]).sum(),
+        tile_bytes=32,
+    ),
     "Mean.value": lambda y, m: jaxaccum.Mean((errors(y) * m).sum(), m.sum()).value,
 }
 PLAIN = {
@@ -75,15 +105,38 @@ PLAIN = {
         jax.nn.log_softmax(y[..., 0]), m / m.sum(1, keepdims=True)
     ).mean(),
     "ctc": lambda y, m: optax.ctc_loss(y, 0 * m, jnp.int32(m[:, :2]) + 1, 0 * m[:, :2]).mean(),
+    "indexed": lambda y, m: (
+        -jax.nn.log_softmax(y[:, 0])[np.arange(len(y)), jnp.int32(m[:, 1])].mean()
+    ),
+    "one-hot": lambda y, m: (
+        jnp.zeros(y[:, 0].shape).at[jnp.arange(len(y)), jnp.int32(m[:, 1])].set(1) * y[:, 0]
+    ).mean(),
+    "a factor of 1/n": lambda y, m: 0.3 / len(y) * errors(y).sum(),
     "dice": lambda y, m: optax.losses.dice_loss(y, m[..., None] + 0 * y).mean(),
 }
+# Each with what the remedy must name.
 UNWEIGHABLE = {
-    "two counts": lambda y, m: by_hand(y, m) + by_hand(y, 1.5 - m),
-    "a count and rows": lambda y, m: by_hand(y, m) + y.mean(),
-    "a root": lambda y, m: jnp.sqrt(by_hand(y, m)),
-    "a soft count": lambda y, m: (errors(y) * m).sum() / jax.nn.sigmoid(y).sum(),
-    "no sum": lambda y, m: errors(y).mean() / (errors(y) * m).max(),
-    "smoothed": lambda y, m: (errors(y) * m).sum() / (m.sum() + 1),
+    "a root": (lambda y, m: jnp.sqrt(errors(y).mean()), "coupled=True"),
+    "two counts": (lambda y, m: by_hand(y, m) + by_hand(y, 1.5 - m), "Mean"),
+    "a count and rows": (lambda y, m: by_hand(y, m) + y.mean(), "Mean"),
+    "a count for each task": (lambda y, m: errors(y).mean(0, where=m > 0).mean(), "Mean"),
+    "a count for each step": (
+        lambda y, m: jax.lax.map(lambda x: by_hand(*x), (y.swapaxes(0, 1), m.T)).sum(),
+        "Mean",
+    ),
+    "a soft count": (lambda y, m: (errors(y) * m).sum() / jax.nn.sigmoid(y).sum(), "coupled=True"),
+    "no sum": (lambda y, m: errors(y).mean() / (errors(y) * m).max(), "coupled=True"),
+    "smoothed": (lambda y, m: (errors(y) * m).sum() / (m.sum() + 1), "coupled=True"),
+    "a sum": (lambda y, m: errors(y).sum(), "Divide it"),
+    "centred": (lambda y, m: (errors(y) * (m - m.mean())).mean(), "coupled=True"),
+    "InfoNCE": (info_nce, "coupled=True"),
+    "a constant in the total": (
+        lambda y, m: ((errors(y) * m).sum() + 2) / m.sum(),
+        "after the division",
+    ),
+    "a total that is not masked": (lambda y, m: errors(y).sum() / m.sum(), "maximum"),
+    "by position": (lambda y, m: (errors(y).T * jnp.arange(len(y))).mean(), "coupled=True"),
+    "one row less": (lambda y, m: errors(y).sum() / (len(y) + 0.5), "coupled=True"),
 }
 
 
@@ -108,8 +161,13 @@ def by_engine(criterion, mask, steps=3, cuts=(2, 4), **options):
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize("way", [in_parts, by_engine])
-@pytest.mark.parametrize("name", COUNTED)
+@pytest.mark.parametrize(
+    ("name", "way"),
+    [
+        *((name, functools.partial(in_parts, size=1)) for name in COUNTED),
+        *((name, by_engine) for name in ("by hand", "guarded", "total without a count")),
+    ],
+)
 def test_one_quotient_gives_the_large_batch_even_with_an_empty_part(name, way):
     assert_close(way(COUNTED[name], WITH_EMPTY), large(COUNTED[name], WITH_EMPTY), 1e-4)
 
@@ -119,23 +177,85 @@ def test_the_engine_with_the_librarys_own_loss():
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize("size", [1, 2])
 @pytest.mark.parametrize("name", PLAIN)
-def test_a_mean_over_rows_is_left_as_it_is(name, size):
-    assert_close(in_parts(PLAIN[name], MASK, size), large(PLAIN[name], MASK), 1e-4)
+def test_a_mean_over_rows_is_left_as_it_is(name):
+    assert_close(in_parts(PLAIN[name], MASK, 2), large(PLAIN[name], MASK), 1e-4)
 
 
 @pytest.mark.parametrize("name", UNWEIGHABLE)
 @pytest.mark.sweep
-def test_any_other_division_by_the_batch_is_refused(name):
-    for way in in_parts, by_engine:
-        with pytest.raises(ValueError, match=r"test_counts.py:\d+.*weight_fn.*Mean"):
-            way(UNWEIGHABLE[name], MASK)
+def test_any_other_loss_is_refused_with_its_line_and_remedy(name):
+    criterion, remedy = UNWEIGHABLE[name]
+    for way in in_parts, functools.partial(in_parts, size=1), by_engine:
+        with pytest.raises(ValueError, match=rf"test_counts.py:\d+.*{remedy}.*weight_fn"):
+            way(criterion, MASK)
 
 
-@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.sweep
+def test_a_random_loss_is_exact_or_rightly_refused(seed):
+    assert random_losses.outcome(seed) in ("exact", "refused")
+
+
+@pytest.mark.parametrize("name", ["maximum", "total without a count"])
+def test_a_guard_does_not_weigh_a_penalty(name):
+    loss_fn = lambda w, b: COUNTED[name](b[0] @ w, b[1]) + 0.1 * jnp.sum(w**2)
+    batch = X, WITH_EMPTY / 5  # Some rows' weights sum to less than 1.
+    found = jax.jit(value_and_grad(loss_fn, microbatch_size=1))(W, batch)
+    assert_close(found, jax.value_and_grad(loss_fn)(W, batch), 1e-4)
+
+
+@pytest.mark.parametrize("wrap", [lambda fn: fn, jax.jit], ids=["plain", "jitted"])
+def test_a_loss_is_read_as_it_was_written_and_run_as_it_was_rewritten(wrap):
+    half = lambda fn: wrap(jaxaccum.recompute(jaxaccum.autocast(fn, jnp.bfloat16), tile_bytes=32))
+    loss_fn = lambda w, b: COUNTED["normalised weights"](b[0] @ w, b[1])
+    grad_fn = value_and_grad(half(loss_fn), microbatch_size=2)
+    assert relative_error(jax.jit(grad_fn)(W, (X, MASK))[1], large(by_hand, MASK)[1]) < 1e-2
+    assert "remat" in (text := str(jax.make_jaxpr(grad_fn)(W, (X, MASK)))) or "checkpoint" in text
+    with pytest.raises(ValueError, match="combines rows"):
+        value_and_grad(half(lambda w, x: info_nce(x @ w, None)), microbatch_size=1)(W, X)
+
+
+def normalised(x):
+    return (x - x.mean(0)) / (x.std(0) + 0.1)
+
+
+@pytest.mark.parametrize(
+    ("model", "is_in_model"),
+    [
+        (lambda w, x: normalised(x @ w) @ w.T, True),
+        (lambda w, x: (normalised(x) * w[:, 0]) @ w, True),
+        (lambda w, x: normalised(x) @ w + w[0], False),
+        (lambda w, x: normalised(x @ w) * w[0, 0], False),
+    ],
+    ids=["between layers", "first", "the batch alone", "before a temperature"],
+)
+def test_only_the_model_may_take_statistics_of_its_rows(model, is_in_model):
+    grad_fn = value_and_grad(lambda w, x: errors(model(w, x)).mean(), microbatch_size=2)
+    with contextlib.nullcontext() if is_in_model else pytest.raises(ValueError, match="rows"):
+        jax.eval_shape(grad_fn, W, X)
+    engine = Engine(model, GradientAccumulation(optax.sgd(1.0), 2), lambda y: errors(y).mean())
+    assert engine.train_step(engine.init(W), (X, None), flush=True)[1]["weight"] == 5
+
+
+@pytest.mark.parametrize("shape", [(2, 8, 4), (-1, 2, 8, 4)], ids=["two rows", "pairs"])
+def test_a_function_may_insist_on_its_number_of_rows(shape):
+    def loss_with(criterion):
+        def loss_fn(w, batch):
+            return criterion((batch[0].reshape(shape) @ w).reshape(-1, 8, 6), batch[1])
+
+        return jax.jit(value_and_grad(loss_fn, microbatch_size=2))(W, (X[:4], MASK[:4]))
+
+    for criterion in by_hand, PLAIN["mean"]:
+        expected = jax.value_and_grad(lambda w, fn=criterion: fn(X[:4] @ w, MASK[:4]))(W)
+        assert_close(loss_with(criterion), expected)
+    for name in "a root", "a sum":
+        with pytest.raises(ValueError, match="No weight is known"):
+            loss_with(UNWEIGHABLE[name][0])
+
+
 def test_nothing_is_refused_of_one_whole_batch_or_with_a_weight_fn():
-    criterion = UNWEIGHABLE["a soft count"]
+    criterion = UNWEIGHABLE["a soft count"][0]
     assert_close(in_parts(criterion, MASK, 5), large(criterion, MASK))
     assert_close(by_engine(criterion, MASK, 1, []), large(criterion, MASK))
     assert_close(
@@ -145,7 +265,6 @@ def test_nothing_is_refused_of_one_whole_batch_or_with_a_weight_fn():
     assert_close(in_parts(by_hand, MASK, 1, weight_fn=lambda _: 1), large(of_rows, MASK))
 
 
-@pytest.mark.slow
 def test_one_whole_batch_keeps_its_guard_against_zero():
     criterion, empty = COUNTED["total without a count"], 0 * MASK
     engine = Engine(lambda w, x: x @ w, optax.sgd(1.0), criterion)
@@ -153,7 +272,6 @@ def test_one_whole_batch_keeps_its_guard_against_zero():
     assert_close((logs["loss"], W - state.params), large(criterion, empty), 1e-4)
 
 
-@pytest.mark.slow
 def test_parameters_may_add_a_term_and_divide_the_loss():
     loss_fn = lambda w, b: by_hand(b[0] @ w, b[1]) / jnp.exp(w[0, 0]) + 0.1 * jnp.sum(w**2)
     expected = jax.value_and_grad(loss_fn)(W, (X, WITH_EMPTY))
@@ -162,7 +280,6 @@ def test_parameters_may_add_a_term_and_divide_the_loss():
     )
 
 
-@pytest.mark.slow
 def test_a_model_may_compute_the_loss_itself():
     tx = GradientAccumulation(optax.sgd(1.0), 2)
     engine = Engine(lambda w, x, m: by_hand(x @ w, m), tx, lambda loss: loss, microbatch_size=2)

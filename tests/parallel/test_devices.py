@@ -118,7 +118,7 @@ def test_without_mesh_the_rows_of_a_microbatch_stay_spread(kind):
 def test_a_sharded_batch_is_split_into_the_same_microbatches(kind):
     mesh, x = make_mesh(4, kind=kind), np.arange(20.0, dtype=np.float32)
     loss_fn = lambda w, x: w * x.max()
-    grad_fn = jax.jit(jaxaccum.value_and_grad(loss_fn, microbatch_size=8))
+    grad_fn = jax.jit(jaxaccum.value_and_grad(loss_fn, microbatch_size=8, weight_fn=len))
     with jax.set_mesh(mesh):
         assert_close(grad_fn(1.0, put(x, mesh, P("data")))[1], (7 * 8 + 15 * 8 + 19 * 4) / 20)
 
