@@ -25,7 +25,7 @@ from jaxaccum.checkpoints.folder import (
     with_its_arrays,
 )
 
-VERSION = 4
+VERSION = 5
 Json = Any
 Key = TypeVar("Key", int, str)  # Of an array: the index of its leaf, or "history".
 # A state up to this size is held whole on the host. Colab's has 12 GB, and a T4 holds 15.
@@ -165,6 +165,11 @@ def read_leaves(path: pathlib.Path, manifest: Json) -> list[Leaf]:
         Leaf(x["path"], arrays.get(x.get("same_as", i), digests[i]), x.get("host", False))
         for i, x in enumerate(entries)
     ]
+
+
+def read_leaf(path: pathlib.Path, manifest: Json, index: int) -> np.ndarray:
+    entries = manifest["leaves"]
+    return _read_array(path, entries, entries[index].get("same_as", index))
 
 
 def verify(path: pathlib.Path) -> Json:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from jaxaccum.data import position, shuffling, windows
 from jaxaccum.data.batch import Batch, as_arrays
-from jaxaccum.data.position import Anchor, Position, Reading, contradicts, start_of
+from jaxaccum.data.position import Anchor, Position, Reading, checksum_with, contradicts, start_of
 from jaxaccum.data.windows import Epoch, Epochs
 from jaxaccum.parallel.batches import count_rows
 
@@ -29,16 +29,34 @@ class Feed:
 
     def begin_epoch(self) -> None:
         """Opens the epoch's loader, and goes to the position."""
-        at, source = self.position, self.epochs.loader
-        if self.generators_at_start is None:
+        at = self.position
+        self.loader = self._opened(at, is_first=self.generators_at_start is None)
+        self.opening = None if at.batches else 0
+        found = seek(self.loader, at, is_live=self.epochs.may_have_been_read)
+        at.batches, at.rows, at.checksum = found.batches, found.rows, found.checksum
+        self.reading = found.reading
+        self.epoch = Epoch(map(as_arrays, self.reading), self.epochs.remainder, found.read_ahead)
+
+    def _opened(self, at: Position, *, is_first: bool) -> Iterable[object]:
+        source = self.epochs.loader
+        if is_first:
             shuffling.wind_to(at.epoch, source, at.shuffling)
         shuffling.begin(at.epoch, source)
         self.generators_at_start = shuffling.generator_states(source) if self.is_saved else {}
-        self.opening = None if at.batches else 0
-        self.loader = self.epochs.loader_of(at.epoch)
-        found = seek(self.loader, at)
-        at.batches, at.rows, self.reading = found.batches, found.rows, found.reading
-        self.epoch = Epoch(map(as_arrays, self.reading), self.epochs.remainder, found.read_ahead)
+        return self.epochs.loader_of(at.epoch)
+
+    def has_the_last_rows(self) -> bool:
+        """Whether the loader gives the rows of the run's last epoch again. It reads them all."""
+        at = self.position.last_epoch or self.position
+        if not at.rows or at.checksum is None:
+            return True
+        rows, checksum = 0, Position.checksum
+        for batch in map(as_arrays, self._opened(at, is_first=True)):
+            checksum = checksum_with(checksum, batch, at.rows - rows)
+            rows += count_rows(batch)
+            if rows >= at.rows + (at is not self.position):  # A whole epoch must end there too.
+                break
+        return checksum == at.checksum and (rows == at.rows or at is self.position)
 
     def check_epoch(self) -> None:
         """At the end of an epoch, raises if it gave nothing to train on."""
@@ -46,14 +64,18 @@ class Feed:
             windows.refuse_short_epoch(self.loader, len(self.epoch.ahead), self.epochs.steps)
 
     def next_epoch(self) -> None:
-        known = self.position.shuffling
+        known, end = self.position.shuffling, None
         if self.is_saved:
+            end = dataclasses.replace(self.current(), marks={}, anchor=None, last_epoch=None)
+            for dropped in self.epoch.ahead:
+                end.rows = (end.rows or 0) + count_rows(dropped)
+                end.checksum = checksum_with(end.checksum, dropped)
             now = shuffling.generator_states(self.epochs.loader)
             known = known.after_epoch(
                 {name: now[name] for name in self._drawn_from()}, self.opening
             )
             self.generators_at_start = now
-        self.position = Position(self.position.epoch + 1, shuffling=known)
+        self.position = Position(self.position.epoch + 1, shuffling=known, last_epoch=end)
         self.first_batch = self.last_batch = None
 
     @property
@@ -74,6 +96,7 @@ class Feed:
         if not self.is_saved:
             return
         at.rows = (at.rows or 0) + count_rows(batch)
+        at.checksum, at.last_epoch = checksum_with(at.checksum, batch), None
         if anchor is not None:
             at.anchor = anchor
         if at.batches == 1:
@@ -108,11 +131,15 @@ class Found(NamedTuple):
     reading: Reading
     batches: int
     rows: int
+    checksum: int | None
     read_ahead: tuple[Batch, ...] = ()  # Comes before the reading's own batches.
 
 
-def seek(loader: Iterable[object], position: Position) -> Found:
-    """Goes to `position`, and warns if the run will not go on exactly as it would have."""
+def seek(loader: Iterable[object], position: Position, *, is_live: bool) -> Found:
+    """Goes to `position`, and warns if the run will not go on exactly as it would have.
+
+    A loader that `is_live` may be the iterator that the run has already read up to there.
+    """
     anchor, start = position.anchor, None
     # Workers that live on would begin every later epoch at the restored place too.
     if anchor is not None and not getattr(loader, "persistent_workers", False):
@@ -123,7 +150,7 @@ def seek(loader: Iterable[object], position: Position) -> Found:
     reading = Reading(loader, start)
     if position.rows is None:
         return _by_batches(reading, position)
-    return _by_rows(reading, position, position.rows, is_iterator=isinstance(loader, Iterator))
+    return _by_rows(reading, position, position.rows, is_live=is_live)
 
 
 def _from_anchor(loader: Iterable[object], anchor: Anchor, position: Position) -> Found | None:
@@ -140,29 +167,31 @@ def _from_anchor(loader: Iterable[object], anchor: Anchor, position: Position) -
             rows += count_rows(batch)
     except Exception:  # Each library refuses another loader's state in its own way.
         return None
-    return Found(reading, position.batches, rows) if rows == position.rows else None
+    return (
+        Found(reading, position.batches, rows, position.checksum) if rows == position.rows else None
+    )
 
 
 def _by_batches(reading: Reading, position: Position) -> Found:
     lengths = [count_rows(as_arrays(x)) for x in itertools.islice(reading, position.batches)]
     if len(lengths) < position.batches:
         raise _too_short(position, len(lengths))
-    return Found(reading, len(lengths), sum(lengths))
+    return Found(reading, len(lengths), sum(lengths), None)
 
 
-def _by_rows(reading: Reading, position: Position, wanted: int, *, is_iterator: bool) -> Found:
-    batches, rows, differs = 0, 0, False
+def _by_rows(reading: Reading, position: Position, wanted: int, *, is_live: bool) -> Found:
+    batches, rows, checksum, differs = 0, 0, Position.checksum, False
     read_ahead: tuple[Batch, ...] = ()
     while rows < wanted:
         if (batch := as_arrays(next(reading, None))) is None:
             raise _too_short(position, batches)
         differs = differs or contradicts(position.marks, batch, rows)
-        if differs and is_iterator and not batches:
+        if differs and is_live and not batches:
             _warn_not_exact(
                 "the iterator does not begin with the run's first rows. It has been read from "
                 "before, or holds other data, so it goes on from where it stands"
             )
-            return Found(reading, position.batches, wanted, (batch,))
+            return Found(reading, position.batches, wanted, position.checksum, (batch,))
         if rows + count_rows(batch) > wanted:
             _warn_not_exact(
                 f"no batch begins at row {wanted} of epoch {position.epoch}, where the run "
@@ -172,9 +201,10 @@ def _by_rows(reading: Reading, position: Position, wanted: int, *, is_iterator: 
             read_ahead = (batch,)
             break
         batches, rows = batches + 1, rows + count_rows(batch)
+        checksum = checksum_with(checksum, batch)
     if differs:
         warn_of_other_data()
-    return Found(reading, batches, rows, read_ahead)
+    return Found(reading, batches, rows, checksum, read_ahead)
 
 
 def warn_of_other_data() -> None:

@@ -71,6 +71,18 @@ class Position:
     marks: dict[int, Fingerprint] = dataclasses.field(default_factory=dict)  # By the row's number.
     anchor: Anchor | None = None
     shuffling: Shuffling = dataclasses.field(default_factory=Shuffling)
+    checksum: int | None = 0  # Of all those rows. None in a run from before format version 5.
+    last_epoch: "Position | None" = None  # The end of the epoch before, until this one has begun.
+
+
+def checksum_with(checksum: int | None, batch: Batch, rows: int | None = None) -> int | None:
+    """Adds so many of a batch's rows. Neither their order nor how they are batched changes it."""
+    if checksum is None:
+        return None
+    each = [0] * count_rows(batch)
+    for array in _arrays_of(batch):
+        each = [zlib.crc32(row.tobytes(), so_far) for row, so_far in zip(array, each)]
+    return (checksum + sum(each[:rows])) % 2**63
 
 
 def first_marks(batch: Batch) -> dict[int, Fingerprint]:
@@ -99,10 +111,14 @@ def fingerprint(batch: Batch, row: int) -> Fingerprint:
 
 
 def _parts_of(batch: Batch, row: int) -> list[np.ndarray]:
+    return [x[row, ...] for x in _arrays_of(batch)]
+
+
+def _arrays_of(batch: Batch) -> list[np.ndarray]:
     rows = count_rows(batch)
     # Keys and arrays that span processes cannot be read here.
     readable = filter(trees.is_visible, filter(trees.is_numeric, jax.tree.leaves(batch)))
-    return [np.asarray(x)[row, ...] for x in readable if np.shape(x)[:1] == (rows,)]
+    return [np.asarray(x) for x in readable if np.shape(x)[:1] == (rows,)]
 
 
 def of_first_rows(marks: dict[int, Fingerprint]) -> dict[int, Fingerprint]:

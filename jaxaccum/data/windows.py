@@ -9,6 +9,7 @@ import collections
 import copy
 import dataclasses
 import functools
+import inspect
 import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Generic, Self, TypeVar
@@ -270,6 +271,13 @@ class Epochs:
     @property
     def is_iterator(self) -> bool:
         return isinstance(self.loader, Iterator)
+
+    @property
+    def may_have_been_read(self) -> bool:
+        """What a function returns is new, and so is a generator that has not started."""
+        if inspect.isgenerator(self.loader):
+            return inspect.getgeneratorstate(self.loader) != inspect.GEN_CREATED
+        return self.is_iterator
 
     @property
     def is_quick_to_count(self) -> bool:

@@ -271,8 +271,10 @@ class LogReader:
         last = {name: column[-1] for name, column in self.progress.history.items()}
         raise FloatingPointError(
             f"{which} had non-finite gradients{limit}, after update {last['update']}. The loss "
-            f"scale is {last['loss_scale']:g} and the loss {last['loss']:g}. Look for NaN in the "
-            "data, a division by zero in the loss, or too high a learning rate."
+            f"scale is {last['loss_scale']:g} and the loss {last['loss']:g}. In float16, a layer "
+            "may overflow in the forward pass, which no loss scale can mend: wrap it in "
+            "jaxaccum.full_precision, or use bfloat16. Otherwise look for NaN in the data, a "
+            "division by zero in the loss, or too high a learning rate."
         )
 
 

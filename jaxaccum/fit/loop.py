@@ -71,6 +71,7 @@ class Run:
                 self.limits = dataclasses.replace(self.limits, epochs=epochs)
             self.feed = Feed(self.epochs, position, is_saved=self.is_saved)
             self.stopped, self.is_unsaved = self._a_hook_stops(), False
+            self._refuse_other_data()
             # How many more micro-batches the open window takes, or None between windows.
             self.room = self._room_in_state() if self.state.opt_state.micro_step else None
             with contextlib.closing(self._new_bar(shows_bar)) as bar:
@@ -81,6 +82,18 @@ class Run:
                     self._rescue(error)
                     raise
         return self.state, self.progress.history
+
+    def _refuse_other_data(self) -> None:
+        """Otherwise a folder that is used again would pass an old model off as a new one."""
+        if self._finished() and not self.feed.has_the_last_rows():
+            error = CheckpointError(
+                f"{self.saver.latest()} is of a run that has finished, and this loader does not "
+                "give the rows that it ended on. Nothing was changed. For a new run, use another "
+                "checkpoint_dir. To train that model further, raise epochs or updates. Its state "
+                "and its history are this exception's .state and .history."
+            )
+            vars(error).update(state=self.state, history=self.progress.history)
+            raise error
 
     def _new_bar(self, is_wanted: bool) -> Bar:
         totals = [self.limits.updates]

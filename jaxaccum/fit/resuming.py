@@ -31,6 +31,7 @@ from jaxaccum.parallel import mesh
 
 logger = logging.getLogger("jaxaccum")
 Constants = dict[str, float]
+_COUNTERS = "updates", "skipped_windows", "micro_step"
 
 
 class Stored(NamedTuple):
@@ -160,6 +161,8 @@ def _to_resume_from(found: list[pathlib.Path]) -> tuple[Stored, Stored]:
     latest = Stored(found[-1], format.read_manifest(found[-1]))
     if latest.manifest["run"] is not None or (of_fit := _latest_of_fit(found)) is None:
         return latest, latest
+    for path in found[found.index(of_fit.path) + 1 :]:
+        _refuse_to_bury(path, of_fit)
     if _moment(latest) == _moment(of_fit):
         return latest, of_fit
     warnings.warn(
@@ -168,6 +171,33 @@ def _to_resume_from(found: list[pathlib.Path]) -> tuple[Stored, Stored]:
         stacklevel=2,
     )
     return of_fit, of_fit
+
+
+def _refuse_to_bury(path: pathlib.Path, of_fit: Stored) -> None:
+    """Raises if the user has saved a state that has trained further than the run's own."""
+    try:
+        theirs, ours = _steps_in(Stored(path, format.read_manifest(path))), _steps_in(of_fit)
+    except DamagedCheckpointError:
+        return
+    if theirs > ours:
+        raise CheckpointError(
+            f"{path} was not saved by fit, and has trained further than {of_fit.path.name}: "
+            f"{theirs[0]} windows and {theirs[1]} micro-steps, against {ours[0]} and {ours[1]}. "
+            "Its place in the data is not known, so nothing was changed. To go on from it, give "
+            "fit the state from jaxaccum.restore_checkpoint and another checkpoint_dir. To go on "
+            "from the earlier one, move it out of the folder."
+        )
+
+
+def _steps_in(stored: Stored) -> tuple[int, int]:
+    """The windows and micro-steps of the furthest transform, wherever in the tree it is."""
+    found, names = [(0, 0)], [x["path"] for x in stored.manifest["leaves"]]
+    for parent in (x.removesuffix("micro_step") for x in names if x.endswith("micro_step")):
+        if {parent + name for name in _COUNTERS} <= {*names}:
+            indices = [names.index(parent + name) for name in _COUNTERS]
+            updates, skipped, step = (format.read_leaf(*stored, i).max() for i in indices)
+            found.append((int(updates + skipped), int(step)))
+    return max(found)
 
 
 def _latest_of_fit(found: list[pathlib.Path]) -> Stored | None:
@@ -180,7 +210,7 @@ def _latest_of_fit(found: list[pathlib.Path]) -> Stored | None:
 
 def _moment(stored: Stored) -> list[tuple[str, int | None]]:
     """The paths of a state's leaves, with the checksums of those that count its steps."""
-    counters = [f"opt_state/{name}" for name in ("updates", "skipped_windows", "micro_step")]
+    counters = [f"opt_state/{name}" for name in _COUNTERS]
     leaves = stored.manifest["leaves"]
     return [(x["path"], x["crc32"] if x["path"] in counters else None) for x in leaves]
 

@@ -50,7 +50,9 @@ class Saver:
         self.writer = None if directory is None else Writer(folder.local_path(directory))
         self.digests, self.packer = states.Digests(), Packer()
         self.saved_at = 0
-        self.first_flaws: list[_Flaws] = []  # A bias may mask with infinities from the start.
+        # A bias may mask with infinities from the start, and an unused parameter may be anything.
+        self.first_flaws: list[_Flaws] = []
+        self.started_at = 0
         self.has_warned = False
 
     @contextlib.contextmanager
@@ -85,7 +87,7 @@ class Saver:
             )
             self.saved_at, self.writer.damaged = start.progress.updates, resumed.damaged
             logger.info("Resuming from %s, after %d updates.", resumed.path, self.saved_at)
-        self.first_flaws = _flaws_in(self.setup.freezing.trained(start.state.params))
+        self.first_flaws, self.started_at = self._flaws(start.state), start.progress.updates
         return start, resumed is not None and resumed.is_given
 
     def latest(self) -> pathlib.Path | None:
@@ -131,19 +133,24 @@ class Saver:
         if self.writer is not None:
             self.writer.wait()
 
+    def _flaws(self, state: EngineState) -> list["_Flaws"]:
+        """An optimizer may hold infinity on purpose, as the best loss before the first is."""
+        optimizer = _flaws_in((state.opt_state.inner_state, state.opt_state.handler_states))
+        params = _flaws_in(self.setup.freezing.trained(state.params))
+        return params + [x._replace(infinities=0) for x in optimizer]
+
     def _is_sound(self, state: EngineState) -> bool:
         """A run that has turned to NaN saves nothing more, so its last finite checkpoint stays."""
         window = state.opt_state
-        params = _flaws_in(self.setup.freezing.trained(state.params))
         # Under the other policies, a non-finite window is skipped and does no harm.
         buffer = _flaws_in(window.buffer if self.setup.tx.propagates else None)
-        # This may hold infinity on purpose, as the best loss before the first does.
-        optimizer = _flaws_in((window.inner_state, window.handler_states))
+        # Weight decay makes NaN of an infinity at once. If a later update is finite, it is unused.
+        is_proven = self.saved_at > self.started_at + 1 and not window.consecutive_skips
         has_grown = any(
-            x.infinities > first.infinities for x, first in zip(params, self.first_flaws)
+            x.nans > first.nans + is_proven * first.infinities or sum(x) > sum(first)
+            for x, first in zip(self._flaws(state), self.first_flaws)
         )
-        has_nan = any(x.has_nan for x in params + buffer + optimizer)
-        if not (has_nan or has_grown or any(x.infinities for x in buffer)):
+        if not (has_grown or any(map(sum, buffer))):
             return True
         if not self.has_warned:
             self.has_warned = True
@@ -156,7 +163,7 @@ class Saver:
 
 
 class _Flaws(NamedTuple):
-    has_nan: bool
+    nans: int
     infinities: int
 
 
@@ -167,11 +174,23 @@ def _flaws_in(tree: PyTree) -> list[_Flaws]:
 
 @jax.jit
 def _count_flaws(x: jax.Array) -> tuple[jax.Array, jax.Array]:
-    return jnp.isnan(x).any(), jnp.isinf(x).sum()
+    return jnp.isnan(x).sum(), jnp.isinf(x).sum()
 
 
 def as_json(progress: Progress, position: Position, packer: Packer) -> Json:
     """A copy, which the run does not change while it is written."""
+    return {
+        **_position_as_json(position),
+        "updates": progress.updates,
+        "evaluated_at": progress.evaluated_at,
+        "last_evaluated_at": progress.last_evaluated_at,
+        "best": progress.best and progress.best._asdict(),
+        "history": packer.packed(progress.history),
+        "open_window": [_tally_as_json(tally) for tally in jax.device_get(progress.open_window)],
+    }
+
+
+def _position_as_json(position: Position) -> Json:
     anchor = None
     if position.anchor is not None:
         with contextlib.suppress(TypeError):  # Without its state, the loader is read again.
@@ -184,12 +203,8 @@ def as_json(progress: Progress, position: Position, packer: Packer) -> Json:
         "marks": list(position.marks.items()),
         "anchor": anchor and anchor._asdict(),
         "shuffling": {**vars(position.shuffling), "generators": generators},
-        "updates": progress.updates,
-        "evaluated_at": progress.evaluated_at,
-        "last_evaluated_at": progress.last_evaluated_at,
-        "best": progress.best and progress.best._asdict(),
-        "history": packer.packed(progress.history),
-        "open_window": [_tally_as_json(tally) for tally in jax.device_get(progress.open_window)],
+        "checksum": position.checksum,
+        "last_epoch": position.last_epoch and _position_as_json(position.last_epoch),
     }
 
 
@@ -198,6 +213,7 @@ def from_json(run: Json) -> tuple[Progress, Position]:
         return Progress(), Position()
     run = run if "rows" in run else _from_version_1(run)
     run = run if "shuffling" in run else _from_version_3(run)
+    run = run if "checksum" in run else _from_version_4(run)
     progress = Progress(
         updates=run["updates"],
         evaluated_at=run["evaluated_at"],
@@ -206,6 +222,10 @@ def from_json(run: Json) -> tuple[Progress, Position]:
         history=unpacked(history) if isinstance(history := run["history"], bytes) else history,
         open_window=[_tally_from_json(tally) for tally in run.get("open_window", [])],
     )
+    return progress, _position_from_json(run)
+
+
+def _position_from_json(run: Json) -> Position:
     anchor, generators = None, {}
     # These may hold tensors, and this program may not have imported PyTorch.
     with contextlib.suppress(KeyError):
@@ -216,7 +236,9 @@ def from_json(run: Json) -> tuple[Progress, Position]:
             generators[name] = state_from_json(state)
     shuffling = Shuffling(**{**run["shuffling"], "generators": generators})
     marks = {row: [Trace(*x) for x in mark] for row, mark in run["marks"]}
-    return progress, Position(run["epoch"], run["batches"], run["rows"], marks, anchor, shuffling)
+    place = run["epoch"], run["batches"], run["rows"]
+    last_epoch = run["last_epoch"] and _position_from_json(run["last_epoch"])
+    return Position(*place, marks, anchor, shuffling, run["checksum"], last_epoch)
 
 
 def _tally_as_json(tally: Tally) -> Json:
@@ -245,3 +267,7 @@ def _from_version_1(run: Json) -> Json:
 def _from_version_3(run: Json) -> Json:
     """Its marks took rows that begin alike for the same, so they cannot vouch for an anchor."""
     return {**run, "marks": [], "anchor": None, "shuffling": {"generators": {}}}
+
+
+def _from_version_4(run: Json) -> Json:
+    return {**run, "checksum": None, "last_epoch": None}

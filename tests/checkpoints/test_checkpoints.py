@@ -244,7 +244,7 @@ def test_any_tree_of_arrays_and_any_of_the_kept_checkpoints(tmp_path):
 
 
 @pytest.mark.filterwarnings("error:The resumed run")
-@pytest.mark.parametrize("version", [1, 2, 3, 4])
+@pytest.mark.parametrize("version", [1, 2, 3, 4, 5])
 def test_a_stored_run_of_each_format_still_resumes(version, tmp_path):
     """Each was saved mid-window by Ctrl-C in the second epoch. Never regenerate them."""
     shutil.copytree(FIXTURES / f"format_{version}" / "run", tmp_path / "run")

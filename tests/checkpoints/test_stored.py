@@ -1,5 +1,6 @@
 """What users stored with earlier versions still opens. Never regenerate these fixtures."""
 
+import itertools
 import pickle
 import shutil
 
@@ -16,6 +17,10 @@ import jaxaccum
 TX = jaxaccum.GradientAccumulation(optax.sgd(1.0, 0.5), 2, loss_scale=jaxaccum.DynamicLossScale())
 
 
+def mean_product(y, label):
+    return jnp.mean(y * label)
+
+
 def load(version, name, like=None):
     path = FIXTURES / f"format_{version}" / name
     if path.suffix == ".pickle":
@@ -26,8 +31,9 @@ def load(version, name, like=None):
         return checkpointer.restore(path, like)
 
 
-@pytest.mark.parametrize("suffix", [".pickle", ".msgpack", ""])
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize(
+    ("version", "suffix"), [*itertools.product([1, 2], [".pickle", ".msgpack", ""]), (4, ".pickle")]
+)
 def test_the_transforms_state(version, suffix):
     """It was saved after gradient 4, with weight 1 and value 2."""
     state = load(version, f"accumulation_state{suffix}", TX.init(0.0))
@@ -37,11 +43,11 @@ def test_the_transforms_state(version, suffix):
 
 @pytest.mark.parametrize(
     ("version", "suffix"),
-    [(1, ".pickle"), (1, ".msgpack"), (2, ".pickle"), (2, ".msgpack"), (2, "")],
+    [(1, ".pickle"), (1, ".msgpack"), (2, ".pickle"), (2, ".msgpack"), (2, ""), (4, ".pickle")],
 )
 def test_the_engines_state(version, suffix):
     """It was saved after gradient 4 of one row, with gradient 0 of three rows pending."""
-    engine = jaxaccum.Engine(jnp.multiply, TX, jnp.vdot, hooks=[jaxaccum.EMA(0.5)])
+    engine = jaxaccum.Engine(jnp.multiply, TX, mean_product, hooks=[jaxaccum.EMA(0.5)])
     like, _ = engine.backward(engine.init(0.0), (jnp.ones(1), jnp.ones(1)))
     state = load(version, f"engine_state{suffix}", like._replace(key=jax.random.key_data(like.key)))
     state, logs = engine.step(state._replace(key=jax.random.wrap_key_data(state.key)))
@@ -80,7 +86,7 @@ def test_the_engine_with_its_hooks(form, tmp_path):
     hooks = load(3, "hooks.pickle")
     assert hooks == [jaxaccum.EMA(0.5, evaluate=True), jaxaccum.EarlyStopping(patience=2)]
     model = lambda w, x, state: (w * x, {"mean": (state["mean"] + x.mean()) / 2})
-    engine = jaxaccum.Engine(model, TX, jnp.vdot, hooks=hooks)
+    engine = jaxaccum.Engine(model, TX, mean_product, hooks=hooks)
     like = engine.init(0.0, model_state={"mean": 0.0})
     if form == "run_with_hooks":
         shutil.copytree(FIXTURES / "format_3" / form, tmp_path / form)

@@ -158,7 +158,7 @@ def test_a_bad_eval_loader_is_refused_before_any_step():
 @pytest.mark.parametrize("steps", [1, 2])
 @pytest.mark.sweep
 def test_one_bad_batch_costs_only_its_window(steps, caplog):
-    engine = jaxaccum.Engine(jnp.multiply, GradientAccumulation(optax.adam(0.1), steps), jnp.sum)
+    engine = jaxaccum.Engine(jnp.multiply, GradientAccumulation(optax.adam(0.1), steps), jnp.mean)
     data = [(np.full(1, np.inf if index == 20 else 1.0), None) for index in range(40)]
     state, history = engine.fit(engine.init(0.0), data, progress=False)
     assert state.params == pytest.approx(-0.1 * (40 // steps - 1), rel=1e-4)
@@ -200,3 +200,15 @@ def test_bad_evaluation_loaders_are_refused_before_training(loaders, keep_best, 
     with pytest.raises((TypeError, ValueError), match=message) as caught:
         fit(eval_loader=loaders, keep_best=keep_best, checkpoint_dir=tmp_path)
     assert not hasattr(caught.value, "history")
+
+
+def test_an_overflow_of_the_forward_pass_names_its_remedy():
+    data, w = [(np.full((2, 2), 300.0), None)] * 2, np.full((2, 2), 300.0, np.float32)
+    engine_of = lambda fn: jaxaccum.Engine(
+        fn, optax.sgd(0.1), lambda y: jnp.mean(y * y) / 1e12, autocast=jnp.float16
+    )
+    engine = engine_of(lambda w, x: x @ w)
+    with pytest.raises(FloatingPointError, match=r"float16.*full_precision"):
+        engine.fit(engine.init(w), data, progress=False)
+    engine = engine_of(jaxaccum.full_precision(lambda w, x: x @ w))
+    assert engine.fit(engine.init(w), data, progress=False)[1]["update"] == [1, 2]

@@ -205,3 +205,23 @@ def test_the_manifest_does_not_grow_with_the_run(tmp_path):
         assert len(fit(tmp_path, updates=updates, checkpoint_every=200)[1]["loss"]) == updates
         sizes.append((max(tmp_path.iterdir()) / "manifest" / "metadata").stat().st_size)
     assert sizes[1] < sizes[0] + 100
+
+
+@pytest.mark.parametrize("wrap", [lambda x: x, lambda x: {"mine": (x.params, x.opt_state)}])
+def test_a_users_later_checkpoint_is_never_buried(wrap, tmp_path):
+    state, _ = fit(tmp_path, updates=2)
+    jaxaccum.save_checkpoint(tmp_path, wrap(ENGINE.train_step(state, DATA[0])[0]))
+    jaxaccum.save_checkpoint(tmp_path, [1.0])
+    before = sorted(tmp_path.iterdir())
+    with pytest.raises(CheckpointError, match=r"trained further.*3 windows"):
+        fit(tmp_path, updates=4)
+    assert sorted(tmp_path.iterdir()) == before
+
+
+@pytest.mark.filterwarnings("error:The state holds")
+@pytest.mark.parametrize("unused", [NAN, np.inf])
+def test_a_parameter_that_was_never_finite_does_not_stop_the_saving(unused, tmp_path):
+    engine = jaxaccum.Engine(lambda w, x: w[0] * x, optax.adamw(0.1), lambda y, _: y.mean())
+    first = lambda: engine.init([0.0, unused])
+    engine.fit(first(), DATA, checkpoint_dir=tmp_path, progress=False)
+    assert jaxaccum.restore_checkpoint(tmp_path, first()).opt_state.updates == 8

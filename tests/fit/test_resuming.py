@@ -287,3 +287,47 @@ def test_a_generator_that_the_loader_does_not_draw_from_is_left_alone(tmp_path):
     np.random.seed(1)
     fit(tmp_path, in_batches(4))
     assert np.random.random() == np.random.RandomState(1).random()
+
+
+def swapped(row):
+    return in_batches(4, [0 if x == row else x for x in range(32)])
+
+
+@pytest.mark.parametrize("limit", [{"epochs": 2}, {"updates": 7}])
+@pytest.mark.parametrize(
+    "other",
+    [swapped(13), in_batches(4)[:2], lambda epoch: swapped(13 * epoch)],
+    ids=["one row", "fewer", "a function"],
+)
+def test_a_finished_run_is_not_passed_off_for_other_data(other, limit, tmp_path):
+    counts, _ = fit(tmp_path, in_batches(4), **limit)
+    before = sorted(tmp_path.iterdir())
+    with pytest.raises(jaxaccum.CheckpointError, match=r"has finished.*raise epochs") as caught:
+        fit(tmp_path, other, **limit)
+    assert caught.value.state.model_state.tolist() == counts
+    assert fit(tmp_path, in_batches(8), **limit)[0] == counts
+    assert sorted(tmp_path.iterdir()) == before
+
+
+def test_a_finished_run_may_train_on_with_other_data_but_not_stop_short_of_it(tmp_path):
+    fit(tmp_path, in_batches(4)[:4])
+    with pytest.raises(jaxaccum.CheckpointError, match="has finished"):
+        fit(tmp_path, in_batches(4))
+    assert fit(tmp_path, in_batches(4), epochs=2)[0] == [2] * 16 + [1] * 16
+
+
+def unseeded(epoch):
+    yield from in_batches(4, np.random.default_rng().permutation(64))
+
+
+@pytest.mark.parametrize("remainder", ["flush", "drop"])
+def test_a_finished_run_knows_its_rows_in_any_order(remainder, tmp_path):
+    options = {"rows": 64, "steps": 3, "remainder": remainder}
+    assert fit(tmp_path, unseeded, **options)[0] == fit(tmp_path, unseeded, **options)[0]
+
+
+@pytest.mark.parametrize("make", [lambda: unseeded, lambda: unseeded(0)])
+def test_a_new_generator_is_not_taken_for_the_one_that_was_read(make, tmp_path):
+    fit(tmp_path, make(), rows=64, updates=6)
+    with pytest.warns(UserWarning, match="another order"):
+        assert sum(fit(tmp_path, make(), rows=64)[0]) == 64
