@@ -19,13 +19,13 @@ from jaxaccum.data.padding import Padding
 from jaxaccum.data.windows import Windows, accumulate_gradient, windows
 from jaxaccum.diagnostics.equivalence import Equivalence, check_equivalence
 from jaxaccum.diagnostics.memory import Temporary, Whole, suggest_microbatch_size
+from jaxaccum.engine import Engine
 from jaxaccum.engine.hooks import EMA, EarlyStopping, Hook
 from jaxaccum.engine.memory import Memory
 from jaxaccum.engine.state import EngineState, Pending
-from jaxaccum.fit.engine import Engine
 from jaxaccum.gradients.microbatched import microbatched
 from jaxaccum.gradients.value_and_grad import value_and_grad
-from jaxaccum.losses.cross_entropy import linear_cross_entropy, linear_log_probs
+from jaxaccum.kernels.losses import linear_cross_entropy, linear_log_probs
 from jaxaccum.parallel.layouts import per_replica
 from jaxaccum.passes.autocast import autocast, full_precision
 from jaxaccum.passes.fuse import fuse

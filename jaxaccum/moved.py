@@ -12,7 +12,7 @@ _GONE = (
     *("gradients.equivalence", "precision", "precision.bfloat16", "training", "training.cell"),
     *("training.checkpoints", "training.data", "training.engine", "training.hooks"),
     *("training.memory", "training.padding", "training.programs", "training.state"),
-    "training.train_state",
+    *("training.train_state", "fit", "fit.engine"),
 )
 
 

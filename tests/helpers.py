@@ -12,8 +12,8 @@ import optax
 import pytest
 
 import jaxaccum
-from jaxaccum.base.jaxprs import size_of
-from jaxaccum.base.origins import Frame
+from jaxaccum.jaxpr.interpreter import size_of
+from jaxaccum.jaxpr.origins import Frame
 
 FIXTURES = pathlib.Path(__file__).parent / "fixtures"
 NAN = float("nan")

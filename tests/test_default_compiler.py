@@ -9,7 +9,7 @@ import pytest
 CHOSEN = [
     "tests/test_docs.py::test_the_examples_of_a_page_run_in_order[README.md]",
     "tests/test_docs.py::test_the_examples_of_a_page_run_in_order[precision.md]",
-    "tests/fit/test_fit.py::test_two_epochs_equal_the_large_batches[flush]",
+    "tests/engine/runs/test_fit.py::test_two_epochs_equal_the_large_batches[flush]",
     "tests/core/test_compiled.py",
 ]
 

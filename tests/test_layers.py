@@ -9,8 +9,8 @@ import pytest
 import jaxaccum
 
 LAYERS = [
-    *("base", "parallel", "core", "passes", "gradients", "losses", "diagnostics"),
-    *("checkpoints", "data", "engine", "fit", "adapters"),
+    *("base", "jaxpr", "parallel", "core", "passes", "gradients", "kernels", "diagnostics"),
+    *("checkpoints", "data", "engine", "adapters"),
 ]
 ROOT = pathlib.Path(jaxaccum.__file__).parent
 
@@ -44,11 +44,11 @@ def test_every_package_is_a_layer():
 @pytest.mark.parametrize(
     "code",
     [
-        "import jaxaccum.fit.loop",
-        "from jaxaccum import fit",
-        "from ..fit import loop",
-        "def later():\n    from .. import fit",
+        "import jaxaccum.engine.hooks",
+        "from jaxaccum import engine",
+        "from ..engine import hooks",
+        "def later():\n    from .. import engine",
     ],
 )
 def test_every_form_of_import_is_seen(code):
-    assert imported_by(code, "jaxaccum.core") == {"fit"}
+    assert imported_by(code, "jaxaccum.core") == {"engine"}

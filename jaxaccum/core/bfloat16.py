@@ -7,11 +7,11 @@ import jax.numpy as jnp
 import optax
 
 from jaxaccum.base import paths, trees
-from jaxaccum.base.origins import Frame
 from jaxaccum.base.trees import Arrays
 from jaxaccum.core import rounding
 from jaxaccum.core.settings import check_transformation
 from jaxaccum.core.transform import Update
+from jaxaccum.jaxpr.origins import Frame
 from jaxaccum.parallel import mesh
 
 

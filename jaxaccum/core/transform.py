@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import optax
 from jax.typing import DTypeLike
 
-from jaxaccum.base import arguments, compat, jaxprs, nnx_objects, paths, totals, trees
+from jaxaccum.base import arguments, compat, nnx_objects, paths, totals, trees
 from jaxaccum.base.trees import PyTree, Tree
 from jaxaccum.core import cell, replicas, settings
 from jaxaccum.core.buffer import check_gradients, clear_buffer, new_buffer, scalar_dtype
@@ -20,6 +20,7 @@ from jaxaccum.core.closing import Request, working_dtypes
 from jaxaccum.core.loss_scale import DynamicLossScale
 from jaxaccum.core.settings import Settings
 from jaxaccum.core.state import AccumulationState, WindowSums
+from jaxaccum.jaxpr import interpreter
 from jaxaccum.parallel import mesh
 from jaxaccum.parallel.layouts import AxisName, layout_of
 
@@ -248,7 +249,7 @@ def _refuse_misspelt(
     """optax ignores unknown keywords. One that is like ours must matter to the optimizer."""
 
     def program(keywords: dict[str, object]) -> str:
-        text = str(jaxprs.trace(lambda: run(keywords))[0])
+        text = str(interpreter.trace(lambda: run(keywords))[0])
         return re.sub("0x[0-9a-f]+", "", text)  # The addresses of functions.
 
     for name in keywords:

@@ -9,14 +9,15 @@ from typing import NamedTuple
 import jax
 import optax
 
-from jaxaccum.base import arguments, jaxprs, trees
+from jaxaccum.base import arguments, trees
 from jaxaccum.base.compat import Jaxpr
-from jaxaccum.base.origins import Frame
 from jaxaccum.base.trees import PyTree
 from jaxaccum.gradients.contribution import WeightFn
 from jaxaccum.gradients.value_and_grad import LossFn, value_and_grad
+from jaxaccum.jaxpr import interpreter
+from jaxaccum.jaxpr.origins import Frame
 from jaxaccum.parallel import batches
-from jaxaccum.passes.regions import why_whole
+from jaxaccum.passes.recompute.regions import why_whole
 
 _MAX_PROBES = 12
 _MAX_GROWTH = 8
@@ -208,10 +209,14 @@ def left_whole(programs: Sequence[Jaxpr]) -> list[Whole]:
     """One array for each line and reason, the largest first."""
     found = []
     for frame, eqn in (x for program in programs for x in Frame(program).everything()):
-        if (reason := why_whole(eqn)) and eqn.outvars and "transpose(" not in jaxprs.scopes_of(eqn):
+        if (
+            (reason := why_whole(eqn))
+            and eqn.outvars
+            and "transpose(" not in interpreter.scopes_of(eqn)
+        ):
             array, line = eqn.outvars[0], frame.users_line(eqn)
             dtype = array.aval.str_short(short_dtypes=True).partition("[")[0]
-            found.append(Whole(jaxprs.bytes_of(array), dtype, array.aval.shape, line, reason))
+            found.append(Whole(interpreter.bytes_of(array), dtype, array.aval.shape, line, reason))
     largest = {(x.line, x.reason): x for x in sorted(found, key=lambda x: x.size)}
     return sorted(largest.values(), key=lambda x: -x.size)
 
@@ -226,7 +231,7 @@ def largest_in(hlo: str, count: int) -> list[Temporary]:
                 found[array] = text
     largest = sorted(found, key=lambda array: -_size(*array))[:count]
     return [
-        Temporary(_size(*x), x[0], _shape(x[1]), jaxprs.users_line(_calls(found[x], hlo)))
+        Temporary(_size(*x), x[0], _shape(x[1]), interpreter.users_line(_calls(found[x], hlo)))
         for x in largest
     ]
 

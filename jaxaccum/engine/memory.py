@@ -18,8 +18,8 @@ from jaxaccum.diagnostics.memory import (
     left_whole,
     readable,
 )
-from jaxaccum.engine.programs import Programs, parted
 from jaxaccum.engine.state import EngineState
+from jaxaccum.engine.steps.programs import Programs, parted
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -15,16 +15,16 @@ import jax.numpy as jnp
 import optax
 
 from jaxaccum.base import arguments, compat, totals, trees
-from jaxaccum.base.jaxprs import Program, Scope
-from jaxaccum.base.randomness import Keys
 from jaxaccum.base.totals import Mean, Weight, weighted
 from jaxaccum.base.trees import PyTree, Tree
 from jaxaccum.core import rounding
 from jaxaccum.gradients.reductions import Kinds
 from jaxaccum.gradients.terms import Counts, Denominators, Loss, counts_of, may_be_padding, value_of
+from jaxaccum.jaxpr.interpreter import Program, Scope
+from jaxaccum.jaxpr.randomness import Keys
 from jaxaccum.parallel.layouts import Replication
-from jaxaccum.passes.in_place import add_results
-from jaxaccum.passes.places import Sum
+from jaxaccum.passes.fuse.in_place import add_results
+from jaxaccum.passes.fuse.slots import Sum
 
 WeightFn = Callable[[PyTree], chex.Numeric]
 Totals = dict[str, Mean | jax.Array]  # Those of a batch are the sums of its parts'.

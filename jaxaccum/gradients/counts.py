@@ -9,8 +9,8 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from jaxaccum.base import primitives
-from jaxaccum.base.origins import Value, are_equal
+from jaxaccum.jaxpr import primitives
+from jaxaccum.jaxpr.origins import Value, are_equal
 
 _SAME = primitives.HANDING_ON | primitives.RESHAPING | {"stop_gradient"}
 _COMPARISONS = {"eq", "ne", "gt", "lt", "ge", "le"}

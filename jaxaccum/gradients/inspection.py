@@ -16,13 +16,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
 
-from jaxaccum.base import compat, jaxprs, randomness, totals, trees
-from jaxaccum.base.origins import Frame, Value, are_equal
+from jaxaccum.base import compat, totals, trees
 from jaxaccum.base.totals import Mean
 from jaxaccum.base.trees import Arrays, PyTree
 from jaxaccum.gradients import counts, kinds
 from jaxaccum.gradients.contribution import Inputs, Outputs
 from jaxaccum.gradients.kinds import Cause, Mixed, Over
+from jaxaccum.jaxpr import interpreter, randomness
+from jaxaccum.jaxpr.origins import Frame, Value, are_equal
 from jaxaccum.parallel import batches
 from jaxaccum.passes.recompute import AS_WRITTEN, recompute
 
@@ -337,9 +338,9 @@ def _fixed_term(value: Value, trace: _Trace, arrays: Arrays) -> jax.Array:
         return value.computed(arrays)
     if not _is_taken_apart(value, trace):
         return jnp.zeros((), value.atom.aval.dtype)
-    return jaxprs.as_written(value.maker, [_fixed_term(x, trace, arrays) for x in value.operands])[
-        0
-    ]
+    return interpreter.as_written(
+        value.maker, [_fixed_term(x, trace, arrays) for x in value.operands]
+    )[0]
 
 
 def _as_mean(mean: PyTree, found: _Quotient, real: _Trace, arrays: Arrays) -> Mean:

@@ -18,11 +18,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxaccum.base import compat, primitives
+from jaxaccum.base import compat
 from jaxaccum.base.compat import Equation
-from jaxaccum.base.origins import Frame, Value
 from jaxaccum.gradients import counts
-from jaxaccum.passes import cuts
+from jaxaccum.jaxpr import primitives
+from jaxaccum.jaxpr.origins import Frame, Value
+from jaxaccum.passes.recompute import tile_rules
 
 MODEL_OUTPUTS = "jaxaccum_model_outputs"  # The `checkpoint_name` at which a criterion begins.
 _JOINING = {"concatenate", "stack", "split", "tile", "slice", "reshape"}
@@ -216,8 +217,8 @@ class Reader:
         assert result.maker is not None
         if axes[0] in _written_axes(result):
             return Mixed(Cause.COMPARES, result)
-        if name not in _JOINING and cuts.has_rule(result.maker) and self.growth != 1:
-            needed = cuts.operand_axes(result.maker, axes[0])
+        if name not in _JOINING and tile_rules.has_rule(result.maker) and self.growth != 1:
+            needed = tile_rules.operand_axes(result.maker, axes[0])
             if needed is None or any(a and a != [b] for a, b in zip(own, needed)):
                 return Mixed(Cause.COMPARES, result)
         return kind if len(axes) == 1 else Mixed(Cause.COMPARES, result)

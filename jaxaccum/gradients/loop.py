@@ -9,8 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax.experimental.layout import Layout, with_layout_constraint
 
-from jaxaccum.base import compat, control, randomness, trees
-from jaxaccum.base.randomness import Keys
+from jaxaccum.base import compat, control, trees
 from jaxaccum.base.totals import Mean, share_of, weighted
 from jaxaccum.base.trees import Arrays, PyTree, Tree
 from jaxaccum.gradients import contribution, reductions
@@ -24,6 +23,8 @@ from jaxaccum.gradients.contribution import (
     of_whole,
 )
 from jaxaccum.gradients.terms import Counts, Denominators
+from jaxaccum.jaxpr import randomness
+from jaxaccum.jaxpr.randomness import Keys
 from jaxaccum.parallel import batches
 from jaxaccum.parallel.layouts import SINGLE, Replication
 from jaxaccum.parallel.mesh import is_on_one_device

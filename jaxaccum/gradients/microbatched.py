@@ -8,12 +8,13 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxaccum.base import arguments, randomness, trees
-from jaxaccum.base.origins import Frame
+from jaxaccum.base import arguments, trees
 from jaxaccum.base.totals import share_of
 from jaxaccum.base.trees import PyTree
 from jaxaccum.gradients.loop import scan_rows, varying_as
 from jaxaccum.gradients.reductions import Joins
+from jaxaccum.jaxpr import randomness
+from jaxaccum.jaxpr.origins import Frame
 from jaxaccum.parallel import batches
 from jaxaccum.parallel.layouts import SINGLE
 

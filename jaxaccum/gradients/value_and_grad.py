@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxaccum.base import arguments, compat, randomness, trees
+from jaxaccum.base import arguments, compat, trees
 from jaxaccum.base.trees import PyTree
 from jaxaccum.core.buffer import new_buffer, scalar_dtype
 from jaxaccum.gradients import loop, reductions
@@ -17,6 +17,7 @@ from jaxaccum.gradients.contribution import Inputs, Objective, Outputs, Target, 
 from jaxaccum.gradients.inspection import Inspected
 from jaxaccum.gradients.reductions import Kinds, with_summable_means
 from jaxaccum.gradients.terms import checked_loss
+from jaxaccum.jaxpr import randomness
 from jaxaccum.parallel import batches
 from jaxaccum.parallel.layouts import AxisName, Mapped, layout_of
 

@@ -21,9 +21,10 @@ import optax
 from jax.sharding import Mesh
 from jax.tree_util import Partial
 
-from jaxaccum.base import arguments, compat, randomness, trees
-from jaxaccum.base.origins import Frame
+from jaxaccum.base import arguments, compat, trees
 from jaxaccum.base.trees import Arrays, PyTree, Tree
+from jaxaccum.jaxpr import randomness
+from jaxaccum.jaxpr.origins import Frame
 from jaxaccum.parallel import batches, mesh
 
 AxisName = Hashable

@@ -1,1 +1,1 @@
-"""Passes over a traced function: `autocast`, adding in place, and `fuse`."""
+"""What runs a traced function in another way than it was written. Each pass has a folder."""

@@ -17,7 +17,7 @@ from models import EquinoxNet, LinenNet, NnxNet
 
 import jaxaccum
 from jaxaccum import Engine, autocast, full_precision, linear_cross_entropy
-from jaxaccum.base import primitives
+from jaxaccum.jaxpr import primitives
 
 HALVES = {"f16": jnp.float16, "bf16": jnp.bfloat16}
 rng = np.random.default_rng(0)

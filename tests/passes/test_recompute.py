@@ -15,10 +15,10 @@ from random_programs import distance, recomputed_error_of
 
 import jaxaccum
 from jaxaccum import Mean, recompute
-from jaxaccum.base.origins import Frame
 from jaxaccum.diagnostics.memory import left_whole
-from jaxaccum.engine import objective
-from jaxaccum.passes import cuts
+from jaxaccum.engine.steps import objective
+from jaxaccum.jaxpr.origins import Frame
+from jaxaccum.passes.recompute import tile_rules
 
 TOKENS, WORDS, WIDTH, TILE = 61, 83, 4, 2048  # No tile divides a prime.
 SCORES = TOKENS**2
@@ -141,7 +141,7 @@ def test_a_tile_of_more_than_four_billion_random_numbers():
     key, width = jax.random.key(0), 3 * 2**20
     draw = jax.make_jaxpr(lambda key: jax.random.bits(key, (2**12, width)))(key)
     (eqn,) = (x for _, x in Frame(draw).everything() if x.primitive.name == "random_bits")
-    (row,) = cuts.on_tile(eqn, [key], cuts.Cut(0, 0, 2**12), cuts.Tile(1365, 1))
+    (row,) = tile_rules.on_tile(eqn, [key], tile_rules.Cut(0, 0, 2**12), tile_rules.Tile(1365, 1))
     indices = 1365 * width + np.arange(width, dtype=np.uint64)
     assert indices[0] < 2**32 < indices[-1]
     counts = np.concatenate([indices >> np.uint64(32), indices]).astype(np.uint32)

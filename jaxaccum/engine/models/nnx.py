@@ -7,8 +7,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from jaxaccum.base import paths, primitives, randomness, trees
-from jaxaccum.base.origins import Frame
+from jaxaccum.base import paths, trees
 from jaxaccum.base.trees import PyTree
 from jaxaccum.core.buffer import clear_buffer
 from jaxaccum.engine.frozen import Layer
@@ -21,6 +20,8 @@ from jaxaccum.engine.models.function import (
     without_sown,
 )
 from jaxaccum.gradients.microbatched import Applied
+from jaxaccum.jaxpr import primitives, randomness
+from jaxaccum.jaxpr.origins import Frame
 
 # What `Module.train` switches off.
 _INFERENCE_FLAGS = "use_running_average", "deterministic"

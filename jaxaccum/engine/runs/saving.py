@@ -1,0 +1,274 @@
+"""The checkpoints of one run of `fit`: when it saves, what it keeps, and its progress as JSON."""
+
+import contextlib
+import logging
+import pathlib
+import warnings
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxaccum.base import arguments, trees
+from jaxaccum.base.totals import Mean, is_mean
+from jaxaccum.base.trees import PyTree
+from jaxaccum.checkpoints import folder, states
+from jaxaccum.checkpoints.format import Json
+from jaxaccum.checkpoints.saving import Writer
+from jaxaccum.data.position import Anchor, Position, Trace, state_as_json, state_from_json
+from jaxaccum.data.shuffling import Shuffling
+from jaxaccum.engine import hooks
+from jaxaccum.engine.figures import Tally
+from jaxaccum.engine.runs import resuming
+from jaxaccum.engine.runs.history import Best, Packer, Progress, unpacked
+from jaxaccum.engine.state import EngineState, Setup, check_state, idle, is_donated
+from jaxaccum.engine.steps import programs
+from jaxaccum.engine.steps.first_state import completed
+
+logger = logging.getLogger("jaxaccum")
+
+
+class Snapshot(NamedTuple):
+    state: EngineState
+    progress: Progress
+    position: Position
+
+
+class Saver:
+    def __init__(
+        self,
+        setup: Setup,
+        directory: folder.PathLike | None,
+        every: int,
+        keep: int | None,
+        saves_frozen: bool,
+    ) -> None:
+        self.setup, self.saves_frozen = setup, saves_frozen
+        self.every = arguments.positive_int("checkpoint_every", every)
+        self.keep = None if keep is None else arguments.positive_int("keep_checkpoints", keep)
+        self.writer = None if directory is None else Writer(folder.local_path(directory))
+        self.digests, self.packer = states.Digests(), Packer()
+        self.saved_at = 0
+        # A bias may mask with infinities from the start, and an unused parameter may be anything.
+        self.first_flaws: list[_Flaws] = []
+        self.started_at = 0
+        self.has_warned = False
+
+    @contextlib.contextmanager
+    def claiming(self) -> Iterator[None]:
+        """Checks the folder at the start, and keeps other runs out until the last save is done."""
+        with contextlib.ExitStack() as stack:
+            if self.writer is not None:
+                folder.make_writable(self.writer.directory)
+                if jax.process_index() == 0:
+                    stack.enter_context(folder.claimed(self.writer.directory))
+                stack.callback(self.writer.join)
+            yield
+
+    def resume(self, state: EngineState) -> tuple[Snapshot, bool]:
+        """The latest checkpoint if there is one, and otherwise `state` at the start of a run.
+
+        Also tells whether that checkpoint is of `state` itself.
+        """
+        # In a notebook, the cell is often run again with the state that its first run used up.
+        check_state(state, allow_donated=True)
+        hooks.check_states(self.setup.hooks, state.hook_states)
+        state = state if is_donated(state) else completed(self.setup, state)
+        if self.writer is None:
+            return Snapshot(idle(state), Progress(), Position()), False
+        if (resumed := resuming.latest_in(self.writer.directory, self.setup, state)) is None:
+            start = Snapshot(idle(state), Progress(), Position())
+            self.asked = resuming.asked_for(self.setup, state, is_own_start=True, before=None)
+        else:
+            start, self.asked = (
+                Snapshot(resumed.state, *from_json(resumed.run)),
+                resumed.asked,
+            )
+            self.saved_at, self.writer.damaged = start.progress.updates, resumed.damaged
+            logger.info("Resuming from %s, after %d updates.", resumed.path, self.saved_at)
+        self.first_flaws, self.started_at = self._flaws(start.state), start.progress.updates
+        return start, resumed is not None and resumed.is_given
+
+    def latest(self) -> pathlib.Path | None:
+        """The last whole checkpoint, once any save has ended."""
+        if self.writer is None:
+            return None
+        self.writer.join()
+        found = [x for x in folder.numbered(self.writer.directory) if x not in self.writer.damaged]
+        return found[-1] if found else None
+
+    def is_due(self, progress: Progress) -> bool:
+        if self.writer is None:
+            return False
+        self.writer.raise_if_failed()
+        return progress.updates // self.every > self.saved_at // self.every
+
+    def save(self, snapshot: Snapshot, *, as_best: Best | None = None) -> None:
+        """Begins to save. `as_best` is the evaluation of this state, if that is the best so far."""
+        if self.writer is None:
+            return
+        state, progress, position = snapshot
+        self.saved_at = progress.updates
+        if not self._is_sound(state):
+            return
+        path = self.writer.reserve()
+        if as_best is not None:
+            progress.best = as_best._replace(checkpoint=path.name)
+        base = None if self.saves_frozen else programs.parted(self.setup, state).base
+        left_out = {id(x): self.digests.of(x) for x in trees.pick(base, trees.is_numeric)[0]}
+        self.writer.start(
+            path,
+            states.leaves_of(state, left_out),
+            {
+                **as_json(progress, position, self.packer),
+                "hooks": resuming.hooks_as_json(self.setup.hooks),
+                "asked": self.asked._asdict(),
+            },
+            keep=self.keep,
+            spared=progress.best.checkpoint if progress.best else None,
+        )
+
+    def wait(self) -> None:
+        if self.writer is not None:
+            self.writer.wait()
+
+    def _flaws(self, state: EngineState) -> list["_Flaws"]:
+        """An optimizer may hold infinity on purpose, as the best loss before the first is."""
+        optimizer = _flaws_in((state.opt_state.inner_state, state.opt_state.handler_states))
+        params = _flaws_in(self.setup.freezing.trained(state.params))
+        return params + [x._replace(infinities=0) for x in optimizer]
+
+    def _is_sound(self, state: EngineState) -> bool:
+        """A run that has turned to NaN saves nothing more, so its last finite checkpoint stays."""
+        window = state.opt_state
+        # Under the other policies, a non-finite window is skipped and does no harm.
+        buffer = _flaws_in(window.buffer if self.setup.tx.propagates else None)
+        # Weight decay makes NaN of an infinity at once. If a later update is finite, it is unused.
+        is_proven = self.saved_at > self.started_at + 1 and not window.consecutive_skips
+        has_grown = any(
+            x.nans > first.nans + is_proven * first.infinities or sum(x) > sum(first)
+            for x, first in zip(self._flaws(state), self.first_flaws)
+        )
+        if not (has_grown or any(map(sum, buffer))):
+            return True
+        if not self.has_warned:
+            self.has_warned = True
+            warnings.warn(
+                "The state holds NaN or infinity, so it is not saved. The last finite checkpoint "
+                "stays, and resuming starts from there.",
+                stacklevel=2,
+            )
+        return False
+
+
+class _Flaws(NamedTuple):
+    nans: int
+    infinities: int
+
+
+def _flaws_in(tree: PyTree) -> list[_Flaws]:
+    """One array after the other, since a CPU needs scratch memory for each."""
+    return [_Flaws(*jax.device_get(_count_flaws(x))) for x in trees.pick(tree, trees.is_inexact)[0]]
+
+
+@jax.jit
+def _count_flaws(x: jax.Array) -> tuple[jax.Array, jax.Array]:
+    return jnp.isnan(x).sum(), jnp.isinf(x).sum()
+
+
+def as_json(progress: Progress, position: Position, packer: Packer) -> Json:
+    """A copy, which the run does not change while it is written."""
+    return {
+        **_position_as_json(position),
+        "updates": progress.updates,
+        "evaluated_at": progress.evaluated_at,
+        "last_evaluated_at": progress.last_evaluated_at,
+        "best": progress.best and progress.best._asdict(),
+        "history": packer.packed(progress.history),
+        "open_window": [_tally_as_json(tally) for tally in jax.device_get(progress.open_window)],
+    }
+
+
+def _position_as_json(position: Position) -> Json:
+    anchor = None
+    if position.anchor is not None:
+        with contextlib.suppress(TypeError):  # Without its state, the loader is read again.
+            anchor = position.anchor._replace(state=state_as_json(position.anchor.state))
+    generators = {name: state_as_json(x) for name, x in position.shuffling.generators.items()}
+    return {
+        "epoch": position.epoch,
+        "batches": position.batches,
+        "rows": position.rows,
+        "marks": list(position.marks.items()),
+        "anchor": anchor and anchor._asdict(),
+        "shuffling": {**vars(position.shuffling), "generators": generators},
+        "checksum": position.checksum,
+        "last_epoch": position.last_epoch and _position_as_json(position.last_epoch),
+    }
+
+
+def from_json(run: Json) -> tuple[Progress, Position]:
+    if run is None:  # From save_checkpoint.
+        return Progress(), Position()
+    run = run if "rows" in run else _from_version_1(run)
+    run = run if "shuffling" in run else _from_version_3(run)
+    run = run if "checksum" in run else _from_version_4(run)
+    progress = Progress(
+        updates=run["updates"],
+        evaluated_at=run["evaluated_at"],
+        last_evaluated_at=run["last_evaluated_at"],
+        best=Best(**run["best"]) if run.get("best") else None,
+        history=unpacked(history) if isinstance(history := run["history"], bytes) else history,
+        open_window=[_tally_from_json(tally) for tally in run.get("open_window", [])],
+    )
+    return progress, _position_from_json(run)
+
+
+def _position_from_json(run: Json) -> Position:
+    anchor, generators = None, {}
+    # These may hold tensors, and this program may not have imported PyTorch.
+    with contextlib.suppress(KeyError):
+        if run["anchor"]:
+            anchor = Anchor(**{**run["anchor"], "state": state_from_json(run["anchor"]["state"])})
+    for name, state in run["shuffling"]["generators"].items():
+        with contextlib.suppress(KeyError):
+            generators[name] = state_from_json(state)
+    shuffling = Shuffling(**{**run["shuffling"], "generators": generators})
+    marks = {row: [Trace(*x) for x in mark] for row, mark in run["marks"]}
+    place = run["epoch"], run["batches"], run["rows"]
+    last_epoch = run["last_epoch"] and _position_from_json(run["last_epoch"])
+    return Position(*place, marks, anchor, shuffling, run["checksum"], last_epoch)
+
+
+def _tally_as_json(tally: Tally) -> Json:
+    def plain(total: Mean | np.ndarray) -> Json:
+        if isinstance(total, Mean):
+            return {"total": plain(total.total), "count": plain(total.count)}
+        return total.tolist()
+
+    return jax.tree.map(plain, tally._asdict(), is_leaf=is_mean)
+
+
+def _tally_from_json(stored: Json) -> Tally:
+    def total(plain: Json) -> Any:
+        if isinstance(plain, dict):
+            return Mean(total(plain["total"]), total(plain["count"]))
+        return np.asarray(plain)
+
+    return Tally(**{kind: {name: total(x) for name, x in stored[kind].items()} for kind in stored})
+
+
+def _from_version_1(run: Json) -> Json:
+    rows = None if run["batches"] else 0
+    return {**run, "rows": rows, "last_evaluated_at": run["evaluated_at"]}
+
+
+def _from_version_3(run: Json) -> Json:
+    """Its marks took rows that begin alike for the same, so they cannot vouch for an anchor."""
+    return {**run, "marks": [], "anchor": None, "shuffling": {"generators": {}}}
+
+
+def _from_version_4(run: Json) -> Json:
+    return {**run, "checksum": None, "last_epoch": None}

@@ -1,0 +1,1 @@
+"""The Engine's micro-steps, as pure functions and as compiled programs."""

@@ -1,0 +1,1 @@
+"""Computations that are written by hand in blocks along two axes, with their own derivatives."""

@@ -1,1 +1,0 @@
-"""Losses that need a way of their own to fit in memory."""

@@ -1,0 +1,169 @@
+"""Which equations of a jaxpr `autocast` runs in half precision: products, and nothing else.
+
+No element-wise operation is safe in half precision for every input. Near 1, a sigmoid has no digits
+left for `1 - sigmoid(x)` or for its own slope, and a sum or a product of moderate values can pass
+float16's 65504. So these stay in float32, and stretches.py keeps them out of the residuals.
+"""
+
+import dataclasses
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxaccum.base.compat import Atom, Equation
+from jaxaccum.jaxpr import interpreter, primitives
+from jaxaccum.jaxpr.interpreter import Scope, Values
+
+FULL_PRECISION_SCOPE = "jaxaccum_full_precision"
+HEAD_SCOPE = "jaxaccum_head"  # The products of `linear_cross_entropy`.
+DONE_SCOPE = "jaxaccum_autocast"  # Of two nested autocasts, the inner one decides.
+
+_FLOATS = {"float32", "float16", "bfloat16"}
+# JAX's attention names these for operands in half precision, and means no more than the default.
+_PRESETS = jax.lax.DotAlgorithmPreset.BF16_BF16_F32, jax.lax.DotAlgorithmPreset.F16_F16_F32
+
+
+class Policy(NamedTuple):
+    dtype: np.dtype
+    only_heads: bool = False
+    is_recomputed: bool = False  # Inside a checkpoint, where nothing is kept for the backward pass.
+
+
+def _is_in(scope: str, eqn: Equation) -> bool:
+    return scope in interpreter.scopes_of(eqn)
+
+
+def stays_as_written(eqn: Equation) -> bool:
+    return _is_in(FULL_PRECISION_SCOPE, eqn) or _is_in(DONE_SCOPE, eqn)
+
+
+def _types(atoms: list[Atom]) -> set[str]:
+    return {np.dtype(atom.aval.dtype).name for atom in atoms}
+
+
+def is_cast(eqn: Equation, policy: Policy) -> bool:
+    """Whether `eqn` is a matrix product or a convolution that the policy changes."""
+    if eqn.primitive.name not in primitives.PRODUCTS or stays_as_written(eqn):
+        return False
+    if policy.only_heads and not _is_in(HEAD_SCOPE, eqn):
+        return False
+    operands, results = _types(eqn.invars[:2]), _types(eqn.outvars)
+    # With half operands and a float32 result, the backward products would still be float32.
+    if not operands | results <= _FLOATS or operands | results == {policy.dtype.name}:
+        return False
+    precision = eqn.params["precision"]
+    defaults = (None, jax.lax.Precision.DEFAULT, *(() if "float32" in operands else _PRESETS))
+    if any(p not in defaults for p in (precision if type(precision) is tuple else (precision,))):
+        return False
+    if eqn.primitive.name != "dot_general":
+        return True
+    # A product of two vectors is how losses and norms write a sum. One that sums over a single
+    # element is element-wise, as that of positions and frequencies is.
+    (contracted, _), (batched, _) = eqn.params["dimension_numbers"]
+    terms = math.prod(eqn.invars[0].aval.shape[axis] for axis in contracted)
+    return terms != 1 and eqn.outvars[0].aval.ndim > len(batched)
+
+
+def has_wide_result(eqn: Equation) -> bool:
+    """Whether a product's result stays float32, which the hardware sums it in anyway.
+
+    Attention scores, which are products with batch axes, and logits grow large and then go through
+    an exponential. Half precision would overflow there, or lose the digits that matter.
+    """
+    if eqn.primitive.name != "dot_general" or _types(eqn.outvars) != {"float32"}:
+        return False
+    _, (batched, _) = eqn.params["dimension_numbers"]
+    was_asked_for = "float32" not in _types(eqn.invars)
+    return bool(batched) or was_asked_for or _is_in(HEAD_SCOPE, eqn)
+
+
+# Products that share a cast add their cotangents in half precision. That is harmless for a query, a
+# key and a value, but not for the weight of a recurrent layer in a long unrolled loop.
+_PRODUCTS_PER_CAST = 3
+_HALVES = {jnp.dtype(jnp.float16), jnp.dtype(jnp.bfloat16)}
+
+
+@dataclasses.dataclass
+class Caster:
+    """Computes the products of one jaxpr, in their order. It knows atoms by their `id`."""
+
+    dtype: np.dtype
+    # The jaxpr's inputs in the other half type, such as a layer's weights, also for their float32
+    # casts. Cast to `dtype` and kept for the backward pass, they would be a needless copy.
+    halves: dict[int, jax.Array]
+    # For each value that has been cast, one entry for each product that may still share that cast.
+    spare: dict[int, list[jax.Array]] = dataclasses.field(default_factory=dict)
+    # The products' float32 results, and whether each is only a cast of a half-precision one.
+    results: list[jax.Array] = dataclasses.field(default_factory=list)
+    are_in_half: list[bool] = dataclasses.field(default_factory=list)
+
+    @classmethod
+    def of(cls, policy: Policy, start: Scope) -> "Caster":
+        other = set() if policy.is_recomputed else _HALVES - {policy.dtype}
+        inputs = start.values.items()
+        return cls(
+            policy.dtype, {id(v): x for v, x in inputs if getattr(v.aval, "dtype", 0) in other}
+        )
+
+    def note(self, eqn: Equation) -> None:
+        """Takes note of an equation that runs as written."""
+        widens = eqn.primitive.name == "convert_element_type" and _types(eqn.outvars) == {"float32"}
+        if widens and id(eqn.invars[0]) in self.halves:
+            self.halves[id(eqn.outvars[0])] = self.halves[id(eqn.invars[0])]
+
+    def product(self, eqn: Equation, operands: Values) -> jax.Array:
+        like, is_wide = eqn.outvars[0].aval, has_wide_result(eqn)
+
+        def multiply(*factors: jax.Array) -> jax.Array:
+            cast = [*(_cast(x, self.dtype) for x in factors), *operands[2:]]
+            half = _product(eqn, cast, self.dtype)
+            if is_wide:  # With its own derivative, the backward products would be float32 too.
+                return with_derivative_of(_product(eqn, cast, like.dtype), half)
+            return half
+
+        if any(id(atom) in self.halves for atom in eqn.invars[:2]):
+            multiply = jax.checkpoint(multiply)
+        result = multiply(*map(self._factor, eqn.invars[:2], operands))
+        result = _cast(result, like.dtype, like.weak_type)
+        if like.dtype == jnp.float32:
+            self.results.append(result)
+            self.are_in_half.append(not is_wide)
+        return result
+
+    def _factor(self, atom: Atom, value: jax.Array) -> jax.Array:
+        if id(atom) in self.halves:
+            return self.halves[id(atom)]
+        if not self.spare.get(id(atom)):
+            self.spare[id(atom)] = [_cast(value, self.dtype)] * _PRODUCTS_PER_CAST
+        return self.spare[id(atom)].pop()
+
+
+def _cast(x: jax.Array, dtype: np.dtype, weak_type: bool = False) -> jax.Array:
+    if (jax.typeof(x).dtype, jax.typeof(x).weak_type) == (dtype, weak_type):
+        return x
+    return jax.lax.convert_element_type_p.bind(
+        x, new_dtype=dtype, weak_type=weak_type, sharding=None
+    )
+
+
+def _product(eqn: Equation, operands: Values, result_dtype: np.dtype) -> jax.Array:
+    params = eqn.params | {"precision": None, "preferred_element_type": result_dtype}
+    with jax.named_scope(DONE_SCOPE):
+        return interpreter.as_written(eqn.replace(params=params), operands)[0]
+
+
+@jax.custom_jvp
+def with_derivative_of(value: jax.Array, other: jax.Array) -> jax.Array:
+    """`value`, with the derivative of `other`, which is the same in another precision.
+
+    JAX drops the value of `other` as unused.
+    """
+    return value
+
+
+@with_derivative_of.defjvp
+def _(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    return primals[0], tangents[1].astype(primals[0].dtype)

@@ -1,0 +1,340 @@
+"""Along which axes an equation can be cut, and how it runs on one tile.
+
+An equation can be cut if a part of its result needs only the same part of some operands, and the
+others whole. One that has no rule here cannot be cut, and so runs as written.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend import core
+from jax.extend import random as jax_random
+
+from jaxaccum.base import compat, trees
+from jaxaccum.base.compat import Atom, Equation
+from jaxaccum.jaxpr import interpreter, primitives
+from jaxaccum.jaxpr.interpreter import Values
+
+
+class Cut(NamedTuple):
+    """How an array lies along the positions that a loop goes through.
+
+    Its axis holds the positions from `start` to `stop`. If a reshape has merged them with others,
+    the axis has the form `(outer, positions, inner)`. A sum over the positions has no axis, and
+    each tile gives one term of it.
+    """
+
+    axis: int | None
+    start: int
+    stop: int
+    outer: int = 1
+    inner: int = 1
+
+    @property
+    def length(self) -> int:
+        return self.stop - self.start
+
+    def replacing(self, sizes: Sequence[int], size: int) -> tuple[int, ...]:
+        return tuple(size if axis == self.axis else x for axis, x in enumerate(sizes))
+
+
+class Tile(NamedTuple):
+    start: jax.Array | int
+    size: int
+
+    def shape(self, whole: Sequence[int], cut: Cut) -> tuple[int, ...]:
+        return cut.replacing(whole, cut.outer * self.size * cut.inner)
+
+    def indices(self, cut: Cut) -> jax.Array:
+        """Where its entries stand along the whole axis."""
+        own = (np.arange(cut.outer)[:, None] * cut.length + np.arange(self.size)) * cut.inner
+        first = (own[..., None] + np.arange(cut.inner)).ravel().astype(np.int32)
+        return first + jnp.asarray((self.start - cut.start) * cut.inner, jnp.int32)
+
+
+Cuts = list[Cut | None]  # One for each operand. None is an operand that is needed whole.
+
+
+def operand_cuts(eqn: Equation, cut: Cut) -> Cuts | None:
+    """The operands' cuts if the results have this one, or None if they cannot have it."""
+    name = eqn.primitive.name
+    cuts: Cuts | None
+    if not all(interpreter.size_of(x) for x in (*eqn.invars, *eqn.outvars)) or cut.axis is None:
+        return None
+    if name == "reshape":
+        old = None if eqn.params["dimensions"] else _reshaped(cut, eqn.outvars[0], eqn.invars[0])
+        cuts = [old] if old else None
+    elif name == "slice":
+        cuts = _unsliced(eqn, cut, cut.axis)
+    else:
+        axes = operand_axes(eqn, cut.axis) if has_rule(eqn) else None
+        cuts = None if axes is None else [None if x is None else cut._replace(axis=x) for x in axes]
+    if cuts is None or not all(can_have(x, cut) for x in eqn.outvars):
+        return None
+    return cuts if all(can_have(x, own) for x, own in zip(eqn.invars, cuts) if own) else None
+
+
+def has_rule(eqn: Equation) -> bool:
+    return eqn.primitive.name in _RULES
+
+
+def operand_axes(eqn: Equation, axis: int) -> list[int | None] | None:
+    return _RULES[eqn.primitive.name](eqn, axis)
+
+
+def result_cuts(eqn: Equation, cut: Cut) -> list[Cut]:
+    """The cuts that the results might have, if an operand has this one."""
+    name, old, new = eqn.primitive.name, eqn.invars[0], eqn.outvars[0]
+    candidates: Cuts
+    if not interpreter.size_of(new):
+        return []
+    if name == "reshape":
+        candidates = [_reshaped(cut, old, new)]
+    elif name == "slice" and _shape(old)[cut.axis] != _shape(new)[cut.axis]:
+        start, stop = (eqn.params[key][cut.axis] for key in ("start_indices", "limit_indices"))
+        candidates = [cut._replace(start=cut.start + start, stop=cut.start + stop)]
+    else:
+        candidates = [cut._replace(axis=axis) for axis in range(len(_shape(new)))]
+    return [x for x in candidates if x and can_have(new, x)]
+
+
+def sums_over(eqn: Equation, cuts: Cuts) -> bool:
+    """Whether the result is a sum of one term from each tile, if the operands are cut so."""
+    name, (cut, *others) = eqn.primitive.name, cuts
+    if not cut or any(others):
+        return False
+    if name == "gather":  # As in `logits[arange(n), labels]`, where each entry is in one tile.
+        numbers = eqn.params["dimension_numbers"]
+        is_indexed = cut.axis in {*numbers.start_index_map} & {*numbers.collapsed_slice_dims}
+        return is_indexed and trees.is_inexact(eqn.outvars[0].aval)
+    return name == "reduce_sum" and cut.axis in eqn.params["axes"]
+
+
+def on_tile(eqn: Equation, operands: Values, cut: Cut, tile: Tile) -> Values:
+    """One tile of the results, from that of each operand that is cut."""
+    name, params, result = eqn.primitive.name, dict(eqn.params), eqn.outvars[0].aval
+    shape = tile.shape(result.shape, cut)
+    if name == "gather" and cut.axis is None:
+        return [_picked_from_tile(eqn, *operands, cut=cut, tile=tile)]
+    if name == "random_bits":
+        return [_random_bits(eqn, operands[0], cut, tile)]
+    if name == "iota" and params["dimension"] == cut.axis:
+        indices, sharding = tile.indices(cut).astype(result.dtype), _explicit_sharding(result)
+        return [
+            jax.lax.broadcast_in_dim(indices, shape, [params["dimension"]], out_sharding=sharding)
+        ]
+    if name in ("iota", "broadcast_in_dim"):
+        params["shape"] = shape
+    elif name == "reshape":
+        params.update(new_sizes=shape, sharding=_explicit_sharding(result))
+    elif name == "slice":
+        params["start_indices"] = cut.replacing(params["start_indices"], 0)
+        params["limit_indices"] = tile.shape(params["limit_indices"], cut)
+    elif name in primitives.SELECTING:
+        sizes = zip(params["slice_sizes"], _shape(eqn.invars[0]), jnp.shape(operands[0]))
+        params["slice_sizes"] = tuple(new if size == old else size for size, old, new in sizes)
+    if name == "dynamic_slice" and not compat.CLAMPS_NESTED_SLICES:
+        bounds = zip(operands[1:], jnp.shape(operands[0]), params["slice_sizes"])
+        operands = [operands[0], *(jnp.clip(x, 0, whole - size) for x, whole, size in bounds)]
+    return interpreter.as_written(eqn.replace(params=params), operands)
+
+
+def _shape(atom: Atom) -> Any:
+    return atom.aval.shape if interpreter.size_of(atom) else ()
+
+
+def _explicit_sharding(aval: Any) -> Any:
+    return aval.sharding if any(aval.sharding.spec) else None
+
+
+def can_have(atom: Atom, cut: Cut) -> bool:
+    """Under Explicit axes, each device must get a part of every tile."""
+    shape, aval = _shape(atom), atom.aval
+    if not isinstance(atom, core.Var) or cut.axis is None or cut.axis >= len(shape):
+        return False
+    sharding = aval.sharding
+    shards = math.prod(sharding.mesh.shape[x] for x in jax.tree.leaves(sharding.spec[cut.axis]))
+    return shape[cut.axis] == cut.outer * cut.length * cut.inner and cut.outer % shards == 0
+
+
+def _reshaped(cut: Cut, old: Atom, new: Atom) -> Cut | None:
+    """The same elements in another shape, if one of its axes holds all the positions."""
+    before = math.prod(_shape(old)[: cut.axis]) * cut.outer
+    for axis, size in enumerate(_shape(new)):
+        outer, rest = divmod(before, math.prod(_shape(new)[:axis]))
+        if outer and not rest and size % (outer * cut.length) == 0:
+            return cut._replace(axis=axis, outer=outer, inner=size // (outer * cut.length))
+    return None
+
+
+def _unsliced(eqn: Equation, cut: Cut, axis: int) -> Cuts | None:
+    """A slice along the cut, such as `logits[:, :-1]`, leaves fewer of the same positions."""
+    size, strides = _shape(eqn.invars[0])[axis], eqn.params["strides"]
+    if strides and strides[axis] != 1:
+        return None
+    if size == _shape(eqn.outvars[0])[axis]:
+        return [cut]
+    start = cut.start - eqn.params["start_indices"][axis]
+    return [cut._replace(start=start, stop=start + size)] if cut.outer == cut.inner == 1 else None
+
+
+# A rule takes an axis of the result, and gives the one that goes with it in each operand.
+Axes = list[int | None] | None
+
+
+def _others(atom: Atom, *taken: Sequence[int]) -> list[int]:
+    return [axis for axis in range(atom.aval.ndim) if not any(axis in x for x in taken)]
+
+
+def _elementwise(eqn: Equation, axis: int) -> Axes:
+    size = _shape(eqn.outvars[0])[axis]
+    return [axis if _shape(x)[axis : axis + 1] == (size,) else None for x in eqn.invars]
+
+
+def _unless(involved: Callable[[dict[str, Any], int], object]) -> Callable[[Equation, int], Axes]:
+    """The rule of a primitive that works along some axes, and keeps the others as they are."""
+    return lambda eqn, axis: None if involved(eqn.params, axis) else _elementwise(eqn, axis)
+
+
+def _without(eqn: Equation, axis: int, dropped: Sequence[int]) -> Axes:
+    return [_others(eqn.invars[0], dropped)[axis]]
+
+
+def _bitcast(eqn: Equation, axis: int) -> Axes:
+    """A narrower type gets a new last axis, whose entries all come from one number."""
+    return [axis] if axis < eqn.invars[0].aval.ndim else None
+
+
+def _stack(eqn: Equation, axis: int) -> Axes:
+    new = eqn.params["axis"]
+    return None if axis == new else [axis - (axis > new)] * len(eqn.invars)
+
+
+def _broadcast(eqn: Equation, axis: int) -> Axes:
+    targets = list(eqn.params["broadcast_dimensions"])
+    if axis in targets and _shape(eqn.invars[0])[targets.index(axis)] > 1:
+        return [targets.index(axis)]
+    return [None]
+
+
+def _product(eqn: Equation, axis: int) -> Axes:
+    summed, batched = eqn.params["dimension_numbers"]
+    left, right = (_others(eqn.invars[i], summed[i], batched[i]) for i in (0, 1))
+    pairs: list[Any] = [*zip(*batched), *((x, None) for x in left), *((None, x) for x in right)]
+    return list(pairs[axis])
+
+
+def _convolution(eqn: Equation, axis: int) -> Axes:
+    numbers = eqn.params["dimension_numbers"]
+    is_of_rows = axis == numbers.out_spec[0] and eqn.params["batch_group_count"] == 1
+    return [numbers.lhs_spec[0], None] if is_of_rows else None
+
+
+def _gather(eqn: Equation, axis: int) -> Axes:
+    numbers, operand = eqn.params["dimension_numbers"], eqn.invars[0]
+    if axis in numbers.offset_dims:
+        kept = _others(operand, numbers.collapsed_slice_dims, numbers.operand_batching_dims)
+        own = kept[numbers.offset_dims.index(axis)]
+        is_whole = eqn.params["slice_sizes"][own] == _shape(operand)[own]
+        return [own, None] if is_whole and own not in numbers.start_index_map else None
+    of_indices = _others(eqn.outvars[0], numbers.offset_dims).index(axis)
+    shared = dict(zip(numbers.start_indices_batching_dims, numbers.operand_batching_dims))
+    return [shared.get(of_indices), of_indices]
+
+
+def _dynamic_slice(eqn: Equation, axis: int) -> Axes:
+    is_whole = _shape(eqn.invars[0])[axis] == _shape(eqn.outvars[0])[axis]
+    return _elementwise(eqn, axis) if is_whole else None
+
+
+def _pools(params: dict[str, Any], axis: int) -> bool:
+    names = "window_dimensions", "window_strides", "base_dilation", "window_dilation"
+    return any(params[name][axis] != 1 for name in names) or any(params["padding"][axis])
+
+
+def _draw(eqn: Equation, axis: int) -> Axes:
+    """Only JAX's default generator computes each number from its position."""
+    key = eqn.invars[0].aval
+    is_default = key.dtype == jax.eval_shape(lambda: jax.random.key(0, impl="threefry2x32")).dtype
+    if not (is_default and getattr(jax.config, "jax_threefry_partitionable", True)):
+        return None
+    if (
+        eqn.params["bit_width"] > 32
+        or len(eqn.outvars) > 1
+        or any(eqn.outvars[0].aval.sharding.spec)
+    ):
+        return None
+    return [axis if axis < key.ndim else None]
+
+
+_RULES: dict[str, Callable[[Equation, int], Axes]] = {
+    **dict.fromkeys(primitives.ELEMENTWISE, _elementwise),
+    **dict.fromkeys(primitives.REDUCTIONS, lambda eqn, x: _without(eqn, x, eqn.params["axes"])),
+    **dict.fromkeys(primitives.CUMULATIVE, _unless(lambda params, x: x == params["axis"])),
+    **dict.fromkeys(primitives.POOLING, _unless(_pools)),
+    "bitcast_convert_type": _bitcast,
+    "broadcast_in_dim": _broadcast,
+    "concatenate": _unless(lambda params, axis: axis == params["dimension"]),
+    "conv_general_dilated": _convolution,
+    "dot_general": _product,
+    "dynamic_slice": _dynamic_slice,
+    "gather": _gather,
+    "iota": lambda eqn, axis: [],
+    "pad": _unless(lambda params, axis: any(params["padding_config"][axis])),
+    "random_bits": _draw,
+    "rev": _unless(lambda params, axis: axis in params["dimensions"]),
+    "sort": _unless(lambda params, axis: axis == params["dimension"]),
+    "split": _unless(lambda params, axis: axis == params["axis"]),
+    "squeeze": lambda eqn, axis: _without(eqn, axis, eqn.params["dimensions"]),
+    "stack": _stack,
+    "tile": _unless(lambda params, axis: params["reps"][axis] != 1),
+    "top_k": lambda eqn, axis: None if axis == compat.top_k_axis(eqn) else [axis],
+    "transpose": lambda eqn, axis: [eqn.params["permutation"][axis]],
+    "unstack": lambda eqn, axis: _without(eqn, axis, [eqn.params["axis"]]),
+}
+
+
+@jax.numpy_dtype_promotion("standard")
+def _picked_from_tile(eqn: Equation, *operands: jax.Array, cut: Cut, tile: Tile) -> jax.Array:
+    """The entries of a gather that lie in this tile, and zeros for the others."""
+    (part, indices), numbers = operands, eqn.params["dimension_numbers"]
+    sizes = enumerate(zip(part.shape, _shape(eqn.invars[0])))
+    if (axis := next((axis for axis, (new, old) in sizes if new != old), None)) is None:
+        return interpreter.as_written(eqn, [part, indices])[0]
+    column, indices = numbers.start_index_map.index(axis), jnp.asarray(indices, int)
+    given, form = indices[..., column], (cut.outer, cut.length, cut.inner)
+    nearest = given.clip(0, math.prod(form) - 1)
+    outer, position, inner = jnp.unravel_index(nearest, form)
+    position -= tile.start - cut.start
+    # An index out of bounds stays so, in the tile at that end.
+    own = (outer * tile.size + position) * cut.inner + inner + (given - nearest)
+    params = eqn.params | {"unique_indices": False, "indices_are_sorted": False}
+    is_here = (position >= 0) & (position < tile.size)
+    indices = indices.at[..., column].set(jnp.where(is_here, own, 0))
+    (picked,) = interpreter.as_written(eqn.replace(params=params), [part, indices])
+    return jnp.where(jnp.expand_dims(is_here, numbers.offset_dims), picked, 0)
+
+
+def _random_bits(eqn: Equation, key: jax.Array, cut: Cut, tile: Tile) -> jax.Array:
+    """Each number is a hash of the key and of its own 64-bit index in the flattened array."""
+    result = eqn.outvars[0].aval
+    shape = tile.shape(result.shape, cut)
+    high = low = jnp.zeros((), jnp.uint32)
+    for axis in range(key.ndim, result.ndim):
+        stride = np.uint64(math.prod(result.shape[axis + 1 :]))
+        offsets = np.arange(result.shape[axis], dtype=np.uint64) * stride
+        halves = jnp.asarray(np.stack([offsets >> np.uint64(32), offsets]).astype(np.uint32))
+        halves = halves[:, tile.indices(cut)] if axis == cut.axis else halves
+        upper, lower = (jax.lax.broadcast_in_dim(x, shape, [axis]) for x in halves)
+        low += lower
+        high += upper + (low < lower).astype(jnp.uint32)
+    words = jnp.unstack(jax.random.key_data(key), axis=-1)
+    words = tuple(jax.lax.broadcast_in_dim(x, shape, range(key.ndim)) for x in words)
+    operands = [jnp.broadcast_to(x, shape) for x in (*words, high, low)]
+    axes = frozenset().union(*map(compat.varying_axes, operands))
+    first, second = jax_random.threefry2x32_p.bind(*(compat.vary(x, axes) for x in operands))
+    return (first ^ second).astype(result.dtype)
