@@ -4,9 +4,7 @@ import jax
 import pytest
 
 from benchmarks.decoders import size_of, smollm2_1_7b
-from benchmarks.training import (
-    eight_bytes,
-)
+from benchmarks.training import eight_bytes
 from chips import steps
 from chips.compilers import compile_for, on_one
 from chips.limits import USABLE

@@ -8,11 +8,7 @@ from hlo import collectives_in, waits
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 import jaxaccum
-from benchmarks.training import (
-    on_each_replica,
-    ours,
-    step_of,
-)
+from benchmarks.training import on_each_replica, ours, step_of
 from chips.compilers import compile_for, placed
 
 PARAMS = [jax.ShapeDtypeStruct((512, 512), jnp.float32)] * 3

@@ -7,10 +7,7 @@ from hlo import operations, waits
 
 import jaxaccum
 from benchmarks.decoders import Decoder
-from benchmarks.training import (
-    multisteps,
-    ours,
-)
+from benchmarks.training import multisteps, ours
 from chips import steps
 
 SCALE = jaxaccum.DynamicLossScale()

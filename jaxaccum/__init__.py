@@ -3,10 +3,10 @@
 import importlib
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from jaxaccum import moved  # noqa: F401  Importing it lets old pickles open.
 from jaxaccum.adapters.multisteps import from_multisteps
 from jaxaccum.base.compat import flax_mismatch
 from jaxaccum.base.totals import Mean
+from jaxaccum.checkpoints import migrations
 from jaxaccum.checkpoints.folder import CheckpointError, CheckpointNotFoundError
 from jaxaccum.checkpoints.saving import read_metadata, restore_checkpoint, save_checkpoint
 from jaxaccum.core.bfloat16 import Bfloat16State, in_bfloat16
@@ -18,7 +18,7 @@ from jaxaccum.core.transform import GradientAccumulation, Update, flush
 from jaxaccum.data.padding import Padding
 from jaxaccum.data.windows import Windows, accumulate_gradient, windows
 from jaxaccum.diagnostics.equivalence import Equivalence, check_equivalence
-from jaxaccum.diagnostics.memory import Temporary, Whole, suggest_microbatch_size
+from jaxaccum.diagnostics.memory import Temporary, suggest_microbatch_size
 from jaxaccum.engine import Engine
 from jaxaccum.engine.hooks import EMA, EarlyStopping, Hook
 from jaxaccum.engine.memory import Memory
@@ -30,6 +30,7 @@ from jaxaccum.parallel.layouts import per_replica
 from jaxaccum.passes.autocast import autocast, full_precision
 from jaxaccum.passes.fuse import fuse
 from jaxaccum.passes.recompute import recompute
+from jaxaccum.passes.recompute.explanation import Decision
 
 if TYPE_CHECKING:
     from jaxaccum.adapters.cell import AccumulationCell
@@ -83,7 +84,7 @@ __all__ = [
 ]
 
 # A state, a transform or a result may hold these too, and so may its pickle.
-_HELD = Bfloat16State, Memory, Pending, Temporary, Update, Whole, WindowSums
+_HELD = Bfloat16State, Decision, Memory, Pending, Temporary, Update, WindowSums
 for _stored in (*_HELD, *map(globals().get, __all__)):
     if isinstance(_stored, type):
         _stored.__module__ = __name__
@@ -93,6 +94,8 @@ _NEEDS_FLAX = {"AccumulationCell": "cell", "TrainState": "train_state"}
 
 
 def __getattr__(name: str) -> Any:
+    if name in migrations.RENAMED_CLASSES:
+        return globals()[migrations.RENAMED_CLASSES[name]]
     if name not in _NEEDS_FLAX:
         raise AttributeError(f"module 'jaxaccum' has no attribute {name!r}")
     try:

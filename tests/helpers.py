@@ -12,7 +12,7 @@ import optax
 import pytest
 
 import jaxaccum
-from jaxaccum.jaxpr.interpreter import size_of
+from jaxaccum.jaxpr.graph import size_of
 from jaxaccum.jaxpr.origins import Frame
 
 FIXTURES = pathlib.Path(__file__).parent / "fixtures"

@@ -68,7 +68,7 @@ def holds_stack_gradient(step, *args):
     def equations(jaxpr):
         for eqn in jaxpr.eqns:
             yield eqn
-            for body in jaxaccum.base.jaxprs.bodies_of(eqn):
+            for body in jaxaccum.jaxpr.graph.bodies_of(eqn):
                 yield from equations(getattr(body, "jaxpr", body))
 
     def stacks(eqn):

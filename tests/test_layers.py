@@ -9,7 +9,7 @@ import pytest
 import jaxaccum
 
 LAYERS = [
-    *("base", "jaxpr", "parallel", "core", "passes", "gradients", "kernels", "diagnostics"),
+    *("base", "jaxpr", "parallel", "core", "kernels", "passes", "gradients", "diagnostics"),
     *("checkpoints", "data", "engine", "adapters"),
 ]
 ROOT = pathlib.Path(jaxaccum.__file__).parent

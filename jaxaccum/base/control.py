@@ -1,4 +1,4 @@
-"""Doing something only if a traced condition holds, without copying what it would change."""
+"""Control flow that steers XLA: a condition that copies nothing, barriers, and loops' carries."""
 
 import functools
 from collections.abc import Callable
@@ -59,6 +59,12 @@ def barrier(arrays: Arrays) -> Arrays:
     for indices in groups.values():
         results.update(zip(indices, jax.lax.optimization_barrier([arrays[i] for i in indices])))
     return [results[index] for index in range(len(arrays))]
+
+
+def varying_as(inputs: trees.PyTree) -> Callable[[trees.PyTree], trees.PyTree]:
+    """Inside `shard_map`, a loop's carry must vary over the same devices before and after."""
+    axes = frozenset().union(*map(compat.varying_axes, trees.pick(inputs)[0]))
+    return functools.partial(jax.tree.map, lambda x: compat.vary(x, axes))
 
 
 def hidden_zero() -> jax.Array:

@@ -56,12 +56,6 @@ def owners(state: PyTree, params: PyTree) -> list[tuple[Path, Any]]:
     return found
 
 
-def former_name(name: str) -> str:
-    """Stored states may have any field that is called `value` under the name of its parent."""
-    parent, _, last = name.rpartition("/")
-    return parent if last in _CONTENTS else name
-
-
 def _is_box(node: object) -> bool:
     return arguments.is_from(node, "flax.nnx", "Variable") or arguments.is_from(
         node, "flax.core.meta", "AxisMetadata"

@@ -184,27 +184,3 @@ def plainly_named(folder: pathlib.Path) -> Iterator[pathlib.Path]:
         link = pathlib.Path(scratch, "folder")
         link.symlink_to(folder, target_is_directory=True)
         yield link
-
-
-@contextlib.contextmanager
-def with_its_arrays(checkpoint: pathlib.Path) -> Iterator[pathlib.Path]:
-    """As `plainly_named`, for reading the arrays of a checkpoint.
-
-    Up to format version 3, a bracket in the folder's name made Orbax leave the arrays' index in the
-    subfolder where it was written. Links show such a checkpoint as it should have been.
-    """
-    arrays = checkpoint / "arrays"
-    written = arrays / "ocdbt.process_0"
-    if (arrays / "manifest.ocdbt").exists() or not written.exists():
-        with plainly_named(checkpoint) as plain:
-            yield plain
-        return
-    with tempfile.TemporaryDirectory() as scratch:
-        view = pathlib.Path(scratch)
-        (view / "arrays").mkdir()
-        for source in checkpoint.iterdir():
-            if source != arrays:
-                (view / source.name).symlink_to(source)
-        for name, source in {x.name: x for x in (*arrays.iterdir(), *written.iterdir())}.items():
-            (view / "arrays" / name).symlink_to(source)
-        yield view

@@ -18,12 +18,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxaccum.checkpoints.folder import (
-    CheckpointError,
-    DamagedCheckpointError,
-    plainly_named,
-    with_its_arrays,
-)
+from jaxaccum.checkpoints import migrations
+from jaxaccum.checkpoints.folder import CheckpointError, DamagedCheckpointError, plainly_named
 
 VERSION = 5
 Json = Any
@@ -129,7 +125,7 @@ def read_manifest(path: pathlib.Path) -> Json:
     with _reading(path, "is damaged"):
         if _json_checksum(manifest["run"]) != manifest["run_crc32"]:
             raise ValueError("the checksum of its position and history is wrong")
-    return manifest
+        return migrations.upgraded(manifest)
 
 
 def read_run(path: pathlib.Path, manifest: Json) -> Json:
@@ -160,9 +156,8 @@ def read_leaves(path: pathlib.Path, manifest: Json) -> list[Leaf]:
         for index in group:
             fetch = functools.partial(_read_array, path, entries, index)
             arrays[index] = Deferred(digests[index], fetch)
-    # Version 1 narrowed every number as JAX does, and has no "host".
     return [
-        Leaf(x["path"], arrays.get(x.get("same_as", i), digests[i]), x.get("host", False))
+        Leaf(x["path"], arrays.get(x.get("same_as", i), digests[i]), x["host"])
         for i, x in enumerate(entries)
     ]
 
@@ -198,7 +193,7 @@ def _read_arrays(path: pathlib.Path, entries: Json, indices: list[Key]) -> dict[
     wanted = {str(index) for index in indices}
     with (
         _reading(path, "is damaged"),
-        with_its_arrays(path) as plain,
+        migrations.with_its_arrays(path) as plain,
         _checkpointer(wanted) as (args, checkpointer),
     ):
         stored = checkpointer.restore(plain, args.Composite(arrays=args.PyTreeRestore()))["arrays"]

@@ -1,11 +1,20 @@
-"""Where pickles find our classes. A pickle names the module of its class, and looks for it there.
+"""All that opens what earlier versions have stored. docs/checkpoints.md lists the formats."""
 
-Every stored class now names `jaxaccum` itself, so that a file can move without adding to this list.
-"""
-
+import contextlib
+import pathlib
 import sys
+import tempfile
 import types
+from collections.abc import Iterator
+from typing import Any
 
+import jax.numpy as jnp
+import numpy as np
+
+from jaxaccum.checkpoints.folder import plainly_named
+
+# A pickle names its class and that class's module. Stored classes now name `jaxaccum` itself.
+RENAMED_CLASSES = {"Whole": "Decision"}
 # The modules that earlier pickles name, and that are gone.
 _GONE = (
     *("checkpoints.errors", "core.report", "core.update", "diagnostics.temporaries"),
@@ -24,3 +33,59 @@ class _GoneModule(types.ModuleType):
 
 
 sys.modules.update({f"jaxaccum.{name}": _GoneModule(f"jaxaccum.{name}") for name in _GONE})
+
+
+def upgraded(manifest: dict[str, Any]) -> dict[str, Any]:
+    """The manifest in today's form. Up to version 3, its history is in it and stays there."""
+    version, run = manifest["version"], manifest["run"]
+    # Version 1 narrowed every number as JAX does.
+    leaves = [{"host": False, **leaf} for leaf in manifest["leaves"]]
+    if run is not None and version < 2:
+        rows = None if run["batches"] else 0  # It counted only batches.
+        run = {**run, "rows": rows, "last_evaluated_at": run["evaluated_at"]}
+    if run is not None and version < 4:
+        # Its marks took rows that begin alike for the same, so they cannot vouch for an anchor.
+        run = {"best": None, "open_window": [], **run, "marks": [], "anchor": None, "asked": None}
+        hooks = [{"watched": x} for x in run.get("watched", [])]
+        run |= {"shuffling": {"generators": {}}, "hooks": hooks}
+    if run is not None and version < 5:
+        run = {**run, "checksum": None, "last_epoch": None}
+    return {**manifest, "leaves": leaves, "run": run}
+
+
+def former_name(name: str) -> str:
+    """Up to version 2, any field that is called `value` stood under the name of its parent."""
+    parent, _, last = name.rpartition("/")
+    return parent if last in ("value", "raw_value") else name
+
+
+def had_another_type(path: str, stored: np.dtype, wanted: np.dtype) -> bool:
+    # Version 1 kept an EMA's float32 copy of a frozen parameter, which is now that parameter.
+    if path.startswith("hook_states/") and wanted in (jnp.bfloat16, jnp.float16):
+        return stored == np.float32
+    # Up to version 3, in_bfloat16 narrowed moments that an optimizer subtracts from each other.
+    return "inner_state" in path and (stored, wanted) == (jnp.bfloat16, np.float32)
+
+
+@contextlib.contextmanager
+def with_its_arrays(checkpoint: pathlib.Path) -> Iterator[pathlib.Path]:
+    """As `plainly_named`, for reading the arrays of a checkpoint.
+
+    Up to format version 3, a bracket in the folder's name made Orbax leave the arrays' index in the
+    subfolder where it was written. Links show such a checkpoint as it should have been.
+    """
+    arrays = checkpoint / "arrays"
+    written = arrays / "ocdbt.process_0"
+    if (arrays / "manifest.ocdbt").exists() or not written.exists():
+        with plainly_named(checkpoint) as plain:
+            yield plain
+        return
+    with tempfile.TemporaryDirectory() as scratch:
+        view = pathlib.Path(scratch)
+        (view / "arrays").mkdir()
+        for source in checkpoint.iterdir():
+            if source != arrays:
+                (view / source.name).symlink_to(source)
+        for name, source in {x.name: x for x in (*arrays.iterdir(), *written.iterdir())}.items():
+            (view / "arrays" / name).symlink_to(source)
+        yield view

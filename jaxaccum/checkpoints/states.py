@@ -13,7 +13,7 @@ from jax.experimental import multihost_utils
 
 from jaxaccum.base import arguments, paths, trees
 from jaxaccum.base.trees import PyTree, Tree
-from jaxaccum.checkpoints import format
+from jaxaccum.checkpoints import format, migrations
 from jaxaccum.checkpoints.folder import CheckpointError
 from jaxaccum.checkpoints.format import Deferred, Digest, Leaf
 from jaxaccum.core.loss_scale import DEFAULT_SCALE
@@ -129,7 +129,7 @@ def _matched(saved: list[Leaf], wanted: list[tuple[str, PyTree]], shared: set[in
         )
     arrays, digests = [], Digests()
     for path, like in wanted:
-        if not (candidates := by_path[path] or by_path[paths.former_name(path)]):
+        if not (candidates := by_path[path] or by_path[migrations.former_name(path)]):
             raise ValueError(f"it has no {path}.{_hint(path)}")
         leaf = candidates.pop(0)
         if isinstance(leaf.array, Digest):
@@ -175,12 +175,7 @@ def _typed_like(leaf: Leaf, like: PyTree) -> PyTree:
     dtype = like.dtype if trees.is_key(like) else jnp.result_type(like)
     if array.dtype == dtype:
         return array
-    # Version 1 kept an EMA's float32 copy of a frozen parameter, which is now that parameter.
-    is_half = trees.is_inexact(like) and dtype.itemsize == 2
-    if leaf.path.startswith("hook_states/") and is_half and array.dtype == np.float32:
-        return array.astype(dtype)
-    # Up to version 3, in_bfloat16 narrowed moments that an optimizer subtracts from each other.
-    if "inner_state" in leaf.path and (array.dtype, dtype) == (jnp.bfloat16, np.float32):
+    if migrations.had_another_type(leaf.path, array.dtype, dtype):
         return array.astype(dtype)
     if not leaf.was_on_host or jnp.result_type(array) != dtype:
         raise ValueError(f"{leaf.path} is {array.dtype} there and {dtype} here.")

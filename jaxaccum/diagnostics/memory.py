@@ -3,21 +3,19 @@
 import functools
 import math
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import jax
 import optax
 
 from jaxaccum.base import arguments, trees
-from jaxaccum.base.compat import Jaxpr
 from jaxaccum.base.trees import PyTree
 from jaxaccum.gradients.contribution import WeightFn
 from jaxaccum.gradients.value_and_grad import LossFn, value_and_grad
-from jaxaccum.jaxpr import interpreter
-from jaxaccum.jaxpr.origins import Frame
+from jaxaccum.jaxpr import scopes
 from jaxaccum.parallel import batches
-from jaxaccum.passes.recompute.regions import why_whole
+from jaxaccum.passes.recompute.explanation import readable
 
 _MAX_PROBES = 12
 _MAX_GROWTH = 8
@@ -174,10 +172,6 @@ def _free_memory(inputs: list[PyTree]) -> int:
     return stats["bytes_limit"] - used + resident
 
 
-def readable(size: float) -> str:
-    return f"{size / 2**30:,.2f} GiB" if size >= 2**30 else f"{size / 2**20:,.2f} MiB"
-
-
 _COMPUTATION = re.compile(r"^(?:ENTRY )?%(\S+) [^\n]*\{\n(.*?)^\}", re.M | re.S)
 _OPERATION = re.compile(r"^ +(?:ROOT )?%(\S+) = (.*?) ([a-z][\w-]*)\((.*)", re.M)
 _ARRAY = re.compile(r"(\w+)\[([\d,]*)\]")
@@ -195,32 +189,6 @@ class Temporary(NamedTuple):
     line: str | None  # The user's `file:line`, if the compiler has kept it.
 
 
-class Whole(NamedTuple):
-    """A large array that `recompute` could not cut."""
-
-    size: int
-    dtype: str
-    shape: tuple[int, ...]
-    line: str | None
-    reason: str
-
-
-def left_whole(programs: Sequence[Jaxpr]) -> list[Whole]:
-    """One array for each line and reason, the largest first."""
-    found = []
-    for frame, eqn in (x for program in programs for x in Frame(program).everything()):
-        if (
-            (reason := why_whole(eqn))
-            and eqn.outvars
-            and "transpose(" not in interpreter.scopes_of(eqn)
-        ):
-            array, line = eqn.outvars[0], frame.users_line(eqn)
-            dtype = array.aval.str_short(short_dtypes=True).partition("[")[0]
-            found.append(Whole(interpreter.bytes_of(array), dtype, array.aval.shape, line, reason))
-    largest = {(x.line, x.reason): x for x in sorted(found, key=lambda x: x.size)}
-    return sorted(largest.values(), key=lambda x: -x.size)
-
-
 def largest_in(hlo: str, count: int) -> list[Temporary]:
     """One array for each of the largest types. They need not all exist at the same time."""
     fused = set(re.findall(r" fusion\(.*calls=%([\w.-]+)", hlo))
@@ -231,7 +199,7 @@ def largest_in(hlo: str, count: int) -> list[Temporary]:
                 found[array] = text
     largest = sorted(found, key=lambda array: -_size(*array))[:count]
     return [
-        Temporary(_size(*x), x[0], _shape(x[1]), interpreter.users_line(_calls(found[x], hlo)))
+        Temporary(_size(*x), x[0], _shape(x[1]), scopes.users_line(_calls(found[x], hlo)))
         for x in largest
     ]
 

@@ -1,8 +1,8 @@
 """What a run needs on each device, read from the programs that `fit` would compile."""
 
 import dataclasses
+import functools
 import math
-import os
 from typing import Any
 
 import jax
@@ -10,16 +10,12 @@ import jax
 from jaxaccum.base import trees
 from jaxaccum.base.trees import PyTree
 from jaxaccum.data.batch import Batch
-from jaxaccum.diagnostics.memory import (
-    Temporary,
-    Whole,
-    compiled_bytes,
-    largest_in,
-    left_whole,
-    readable,
-)
+from jaxaccum.diagnostics.memory import Temporary, compiled_bytes, largest_in
 from jaxaccum.engine.state import EngineState
+from jaxaccum.engine.steps import microstep
 from jaxaccum.engine.steps.programs import Programs, parted
+from jaxaccum.passes.recompute import explained
+from jaxaccum.passes.recompute.explanation import Decision, described, readable
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -40,22 +36,17 @@ class Memory:
     parts: dict[str, int]
     programs: dict[str, int]
     largest: tuple[Temporary, ...] = ()
-    whole: tuple[Whole, ...] = ()
+    whole: tuple[Decision, ...] = ()
 
     def __str__(self) -> str:
         parts = {**self.parts, "total": self.total}
         lines = [f"{name:<26}{readable(size):>14}" for name, size in parts.items() if size]
         programs = ", ".join(f"{name} needs {readable(x)}" for name, x in self.programs.items())
         lines += ["The largest temporary arrays:"] * bool(self.largest)
-        lines += map(_described, self.largest)
+        lines += [described(*array) for array in self.largest]
         lines += ["What recompute leaves whole:"] * bool(self.whole)
-        lines += [f"{_described(array)}: {array.reason}" for array in self.whole]
+        lines += map(str, self.whole)
         return "\n".join([*lines, f"Compiled for each device, not run: {programs}."])
-
-
-def _described(array: Temporary | Whole) -> str:
-    kind, where = f"{array.dtype}{list(array.shape)}", os.path.basename(array.line or "")
-    return f"  {kind:<24}{readable(array.size):>14}  {where}".rstrip()
 
 
 def measure(
@@ -92,10 +83,9 @@ def measure(
     parts["batch"] = min(_size(batch), max(total - sum(parts.values()), 0))
     parts["activations and scratch"] = max(total - sum(parts.values()), 0)
     temporaries = largest_in(compiled[largest].as_text() or "", count=4)
-    whole = left_whole([program.jaxpr for program in traced.values()])[:4]
-    return Memory(
-        total=total, parts=parts, programs=needs, largest=tuple(temporaries), whole=tuple(whole)
-    )
+    scored = functools.partial(microstep.scored, programs.setup)
+    whole = explained(scored, state, batch).whole[:4] if programs.setup.recomputes else ()
+    return Memory(total=total, parts=parts, programs=needs, largest=tuple(temporaries), whole=whole)
 
 
 def _size(tree: PyTree) -> int:

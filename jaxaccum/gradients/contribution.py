@@ -20,7 +20,8 @@ from jaxaccum.base.trees import PyTree, Tree
 from jaxaccum.core import rounding
 from jaxaccum.gradients.reductions import Kinds
 from jaxaccum.gradients.terms import Counts, Denominators, Loss, counts_of, may_be_padding, value_of
-from jaxaccum.jaxpr.interpreter import Program, Scope
+from jaxaccum.jaxpr.graph import Program
+from jaxaccum.jaxpr.interpreter import Scope
 from jaxaccum.jaxpr.randomness import Keys
 from jaxaccum.parallel.layouts import Replication
 from jaxaccum.passes.fuse.in_place import add_results

@@ -1,6 +1,6 @@
 """The *count* in a traced divisor, such as `mask.sum()` in `2 * maximum(mask.sum(), 1)`.
 
-These functions look only at how a value is computed. kinds.py tells whether it is a sum over rows.
+These functions look only at how a value is computed. reader.py tells whether it is a sum over rows.
 """
 
 from collections.abc import Callable

@@ -1,6 +1,6 @@
 """Finds the weight by which a loss's micro-batches give the large batch's gradient, or refuses it.
 
-The loss is traced for its real rows, and for a prime number of them. kinds.py reads the second
+The loss is traced for its real rows, and for a prime number of them. reader.py reads the second
 trace. If that shows a mean, the same division is looked up in the first, and its count is computed
 from there. All this happens while tracing, and a compiled step gets only that count.
 """
@@ -22,6 +22,7 @@ from jaxaccum.base.trees import Arrays, PyTree
 from jaxaccum.gradients import counts, kinds
 from jaxaccum.gradients.contribution import Inputs, Outputs
 from jaxaccum.gradients.kinds import Cause, Mixed, Over
+from jaxaccum.gradients.reader import Reader, constants_in
 from jaxaccum.jaxpr import interpreter, randomness
 from jaxaccum.jaxpr.origins import Frame, Value, are_equal
 from jaxaccum.parallel import batches
@@ -224,18 +225,17 @@ def _verdicts(evaluate: Evaluate, inputs: Inputs, real: _Trace) -> dict[str, _Ve
     return found[0] if found else {}
 
 
-def _read(
-    evaluate: Evaluate, inputs: Inputs, real: _Trace, rows: int
-) -> tuple[_Trace, kinds.Reader]:
-    constants = np.unique([abs(complex(x)) for x in kinds.constants_in(real.frame)])
+def _read(evaluate: Evaluate, inputs: Inputs, real: _Trace, rows: int) -> tuple[_Trace, Reader]:
+    constants = np.unique([abs(complex(x)) for x in constants_in(real.frame)])
     shapes = (
         getattr(x.aval, "shape", ()) for _, eqn in real.frame.everything() for x in eqn.invars
     )
     taken = {rows, *itertools.chain(*shapes), *constants[np.isfinite(constants)]} - {0}
-    primes = (x for x in itertools.count(5) if all(x % i for i in range(2, x)))
+    # A fifth of a round number is a round number too, and might be taken for another constant.
+    primes = (x for x in itertools.count(7) if all(x % i for i in range(2, x)))
     prime = next(x for x in primes if all(number % x for number in taken))
 
-    trace, reader = real, kinds.Reader(rows, 1, constants, real.varies, real.has_slope)
+    trace, reader = real, Reader(rows, 1, constants, real.varies, real.has_slope)
     # A function may need its rows in pairs, or as many on each device.
     for length in dict.fromkeys([prime, prime * rows]):
         try:
@@ -243,7 +243,7 @@ def _read(
             trace = _traced(evaluate, inputs._replace(batch=batch))
         except Exception:  # It has run on the real rows, so it only objects to their number.
             continue
-        reader = kinds.Reader(prime, length / rows, constants, trace.varies, trace.has_slope)
+        reader = Reader(prime, length / rows, constants, trace.varies, trace.has_slope)
         break
     variables = list(enumerate(trace.frame.body.invars))
     has_rows = (i in trace.fields["batch"] and x.aval.ndim for i, x in variables)
@@ -252,7 +252,7 @@ def _read(
     return trace, reader
 
 
-def _judged(name: str, reader: kinds.Reader, trace: _Trace, real: _Trace, rows: int) -> _Verdict:
+def _judged(name: str, reader: Reader, trace: _Trace, real: _Trace, rows: int) -> _Verdict:
     result = trace.scalars.get(name, real.scalars[name])
     if isinstance(terms := reader.of(result), Mixed):
         return _Refusal(_PROBLEMS[terms.cause], terms.at or result)

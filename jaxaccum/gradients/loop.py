@@ -9,7 +9,8 @@ import jax
 import jax.numpy as jnp
 from jax.experimental.layout import Layout, with_layout_constraint
 
-from jaxaccum.base import compat, control, trees
+from jaxaccum.base import control, trees
+from jaxaccum.base.control import varying_as
 from jaxaccum.base.totals import Mean, share_of, weighted
 from jaxaccum.base.trees import Arrays, PyTree, Tree
 from jaxaccum.gradients import contribution, reductions
@@ -248,12 +249,6 @@ def scan_rows(
         )
         stacks.append(stack)
     return carry, stacks
-
-
-def varying_as(inputs: PyTree) -> Callable[[PyTree], PyTree]:
-    """Inside `shard_map`, a loop's carry must vary over the same devices before and after."""
-    axes = frozenset().union(*map(compat.varying_axes, trees.pick(inputs)[0]))
-    return functools.partial(jax.tree.map, lambda x: compat.vary(x, axes))
 
 
 def without_copies(params: Tree, index: jax.Array) -> Tree:

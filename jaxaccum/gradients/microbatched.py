@@ -9,9 +9,10 @@ import jax.numpy as jnp
 import optax
 
 from jaxaccum.base import arguments, trees
+from jaxaccum.base.control import varying_as
 from jaxaccum.base.totals import share_of
 from jaxaccum.base.trees import PyTree
-from jaxaccum.gradients.loop import scan_rows, varying_as
+from jaxaccum.gradients.loop import scan_rows
 from jaxaccum.gradients.reductions import Joins
 from jaxaccum.jaxpr import randomness
 from jaxaccum.jaxpr.origins import Frame

@@ -3,11 +3,8 @@
 A pass says how some equations are computed, in ordinary JAX. All others run as written.
 """
 
-import collections
 import contextlib
-import functools
-import pathlib
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import jax
@@ -16,29 +13,14 @@ from jax.tree_util import Partial
 
 from jaxaccum.base import compat, trees
 from jaxaccum.base.compat import Atom, Equation, Jaxpr
+from jaxaccum.jaxpr import scopes
+from jaxaccum.jaxpr.graph import Program, bodies_of
 
 Result = TypeVar("Result")
 Values = list[Any]
 Apply = Callable[[Equation, Values], Values]
-
-
-class Program(NamedTuple):
-    """Equations in an order in which they can run, and what is wanted of them."""
-
-    equations: Sequence[Equation]
-    results: Sequence[Atom]
-
-    @classmethod
-    def of(cls, jaxpr: Jaxpr) -> "Program":
-        body = compat.open_jaxpr(jaxpr)
-        return cls(body.eqns, body.outvars)
-
-    @property
-    def inputs(self) -> list[core.Var]:
-        """What it reads or hands on, and does not make."""
-        made = {var for eqn in self.equations for var in eqn.outvars}
-        read = variables([*(x for eqn in self.equations for x in eqn.invars), *self.results])
-        return list(dict.fromkeys(var for var in read if var not in made))
+# A pass gives its results, and what it has decided. That has no arrays, so a trace hands it on.
+Outcome = tuple[Values, list[Any]]
 
 
 class Scope(NamedTuple):
@@ -107,14 +89,8 @@ def located_at(eqn: Equation) -> Iterator[None]:
         yield
 
 
-def bodies_of(eqn: Equation) -> list[Jaxpr]:
-    """The jaxprs among an equation's parameters."""
-    values = (x for p in eqn.params.values() for x in (p if type(p) is tuple else (p,)))
-    return [x for x in values if isinstance(x, core.Jaxpr | core.ClosedJaxpr)]
-
-
 def with_bodies(eqn: Equation, change: Callable[[Jaxpr], Jaxpr]) -> Equation:
-    """`eqn`, with `change(body)` for each body. For a `shard_map`, see `mapped_like`."""
+    """`eqn`, with `change(body)` for each body."""
 
     def changed(param: Any) -> Any:
         if type(param) is tuple:
@@ -125,21 +101,53 @@ def with_bodies(eqn: Equation, change: Callable[[Jaxpr], Jaxpr]) -> Equation:
         return eqn.replace(params={name: changed(x) for name, x in eqn.params.items()})
 
 
-def retraced(body: Jaxpr, run: Callable[[Values], Values]) -> Jaxpr:
-    """A jaxpr that can stand in the place of `body`, and computes `run(inputs)`."""
+def retraced(body: Jaxpr, run: Callable[[Jaxpr, Values], Outcome]) -> tuple[Jaxpr, list[Any]]:
+    """A jaxpr that can stand in the place of `body`, and what `run` has decided in it."""
     inputs = [var.aval for var in compat.open_jaxpr(body).invars]
-    return compat.like(body, jax.make_jaxpr(lambda *inputs: run(list(inputs)))(*inputs))
+    new, (_, decisions) = jax.make_jaxpr(lambda *x: run(body, list(x)), return_shape=True)(*inputs)
+    return compat.like(body, new), decisions
 
 
-def mapped_like(eqn: Equation, fn: Callable[..., Any], **specs: Any) -> Callable[..., Any]:
-    """`fn`, in a `shard_map` like `eqn`. Only in there can a body that names its axes be traced."""
+def entered(eqn: Equation, run: Callable[[Jaxpr, Values], Outcome]) -> tuple[Equation, list[Any]]:
+    """`eqn`, with the pass `run` applied to each of its bodies."""
+    if eqn.primitive.name == "shard_map":
+        mapped = mapped_like(eqn, lambda inputs: run(eqn.params["jaxpr"], inputs))
+        return as_part(eqn, mapped, eqn.invars, eqn.outvars)
+    decisions: list[Any] = []
+
+    def change(body: Jaxpr) -> Jaxpr:
+        new, own = retraced(body, run)
+        decisions.extend(own)
+        return new
+
+    return with_bodies(eqn, change), decisions
+
+
+def mapped_like(
+    eqn: Equation, run: Callable[[Values], Outcome], **specs: Sequence[Any]
+) -> Callable[[Values], Outcome]:
+    """`run`, in a `shard_map` like `eqn`. A body that names its axes can be traced only there."""
+    specs = eqn.params | specs
     return jax.shard_map(
-        fn,
+        run,
         mesh=eqn.params["mesh"],
+        in_specs=(list(specs["in_specs"]),),
+        out_specs=(list(specs["out_specs"]), jax.P()),
         axis_names=compat.manual_axes(eqn),
         check_vma=eqn.params["check_vma"],
-        **specs,
     )
+
+
+def scan_operands(eqn: Equation, operands: Sequence[Any]) -> tuple[Values, Values, Values]:
+    """A scan's constants, its carry and its stacks."""
+    first, carried = compat.scan_counts(eqn)
+    return [*operands[:first]], [*operands[first:][:carried]], [*operands[first + carried :]]
+
+
+def scan_like(eqn: Equation, one_pass: Callable[..., Any], carry: Any, stacks: Any) -> Any:
+    """`lax.scan`, in the direction of `eqn` and unrolled as far."""
+    options = {name: eqn.params[name] for name in ("reverse", "unroll")}
+    return jax.lax.scan(one_pass, carry, stacks, **options)
 
 
 def opening(opens: Callable[[Equation], bool], otherwise: Apply | None = None) -> Apply:
@@ -151,7 +159,7 @@ def opening(opens: Callable[[Equation], bool], otherwise: Apply | None = None) -
         body = bodies_of(eqn)[0]
         scope, (equations, results) = Scope.of(body, operands), Program.of(body)
         # The body of a library's function does not know the user's line, but its call does.
-        if _is_in_library(compat.open_jaxpr(body).debug_info.func_filename or ""):
+        if scopes.is_in_library(compat.open_jaxpr(body).debug_info.func_filename or ""):
             calls = eqn.source_info.traceback
             equations = [
                 x.replace(source_info=x.source_info.replace(traceback=calls)) for x in equations
@@ -163,121 +171,24 @@ def opening(opens: Callable[[Equation], bool], otherwise: Apply | None = None) -
     return apply
 
 
-def inlined(jaxpr: Jaxpr, inputs: Values, opens: Callable[[Equation], bool]) -> Jaxpr:
-    """`jaxpr` at those inputs, with the bodies of the calls that `opens` in their place."""
-    return jax.make_jaxpr(lambda: evaluate(jaxpr, inputs, opening(opens)))()
-
-
 # Holds a pass's own work in a list of equations. JAX never sees it.
 _PART = core.Primitive("jaxaccum_part")
 
 
 def as_part(
-    like: Equation, fn: Callable[[Values], Values], inputs: Sequence[Atom], results: Sequence[Atom]
-) -> Equation:
-    """An equation at the line of `like`, which computes `results` as `fn(inputs)`."""
+    like: Equation,
+    run: Callable[[Values], Outcome],
+    inputs: Sequence[Atom],
+    results: Sequence[Atom],
+) -> tuple[Equation, list[Any]]:
+    """An equation at the line of `like` that computes `results` by `run`, and `run`'s decisions."""
     with like.ctx.manager:
-        body = jax.make_jaxpr(lambda *values: fn(list(values)))(*(x.aval for x in inputs))
+        body, (_, decisions) = jax.make_jaxpr(run, return_shape=True)([x.aval for x in inputs])
     params = {"jaxpr": body, "stands_for": like.primitive.name}
-    return like.replace(primitive=_PART, params=params, invars=list(inputs), outvars=list(results))
+    part = like.replace(primitive=_PART, params=params, invars=[*inputs], outvars=[*results])
+    return part, decisions
 
 
 def name_of(eqn: Equation) -> str:
     """That of its primitive, or for a part, that of the equation in whose place it stands."""
     return eqn.params["stands_for"] if eqn.primitive is _PART else eqn.primitive.name
-
-
-def within(eqn: Equation) -> Iterator[Equation]:
-    """`eqn`, and every equation in its bodies."""
-    yield eqn
-    for body in bodies_of(eqn):
-        for inner in Program.of(body).equations:
-            yield from within(inner)
-
-
-def contains(eqn: Equation, wanted: Callable[[Equation], bool]) -> bool:
-    return any(map(wanted, within(eqn)))
-
-
-def has_primitive(eqn: Equation, names: Collection[str]) -> bool:
-    return contains(eqn, lambda x: x.primitive.name in names)
-
-
-def is_plain_jit(eqn: Equation) -> bool:
-    """Whether `eqn` is a call that asks for no sharding, so that its body can stand in for it."""
-    if eqn.primitive.name != "jit":
-        return False
-    shardings = *eqn.params["in_shardings"], *eqn.params["out_shardings"]
-    return not any(isinstance(sharding, jax.sharding.Sharding) for sharding in shardings)
-
-
-def has_side_effects(eqn: Equation) -> bool:
-    """JAX also records the use of a mesh axis as an effect, in a class that it does not export."""
-    return any(type(effect).__name__ != "NamedAxisEffect" for effect in eqn.effects)
-
-
-def variables(atoms: Sequence[Atom]) -> list[core.Var]:
-    return [atom for atom in atoms if isinstance(atom, core.Var)]
-
-
-def size_of(atom: Atom) -> int:
-    """Its number of elements. A reference or a token has none."""
-    return atom.aval.size if isinstance(atom.aval, jax.core.ShapedArray) else 0
-
-
-def bytes_of(atom: Atom) -> int:
-    return size_of(atom) and size_of(atom) * atom.aval.dtype.itemsize
-
-
-def readers_in(equations: Sequence[Equation]) -> dict[core.Var, list[Equation]]:
-    """For each variable, the equations that read it. One that reads it twice stands twice."""
-    readers = collections.defaultdict(list)
-    for eqn in equations:
-        for var in variables(eqn.invars):
-            readers[var].append(eqn)
-    return readers
-
-
-def split_off(
-    equations: Sequence[Equation], wanted: Sequence[Atom], *, with_effects: bool = False
-) -> tuple[list[Equation], list[Equation]]:
-    """The equations that the `wanted` values need, and the others, which can run after them.
-
-    Side effects keep their order, so one that is needed brings along all that come before it.
-    """
-    needed, first, others = set(variables(wanted)), [], []
-    for eqn in reversed(equations):
-        has_effects = has_side_effects(eqn)
-        if not needed.isdisjoint(eqn.outvars) or (has_effects and with_effects):
-            needed.update(variables(eqn.invars))
-            with_effects |= has_effects
-            first.append(eqn)
-        else:
-            others.append(eqn)
-    return first[::-1], others[::-1]
-
-
-def scopes_of(eqn: Equation) -> str:
-    """The names of the `jax.named_scope`s and of the transformations around `eqn`."""
-    return str(eqn.source_info.name_stack)
-
-
-def lines_of(eqn: Equation) -> list[tuple[str, int]]:
-    """The files and lines of the calls that made `eqn`, the innermost first."""
-    traceback = eqn.source_info.traceback
-    return [(frame.file_name, frame.line_num) for frame in traceback.frames] if traceback else []
-
-
-_LIBRARIES = {"jax", "jaxaccum", "optax", "flax", "equinox", "keras"}
-
-
-def users_line(calls: Iterable[tuple[str, int]]) -> str | None:
-    """The first of these files and lines that is outside the libraries, as `file:line`."""
-    return next((f"{file}:{line}" for file, line in calls if not _is_in_library(file)), None)
-
-
-@functools.cache
-def _is_in_library(file: str) -> bool:
-    """Whether the file is in one of the packages through which a user's step is traced."""
-    packages = (x for x in pathlib.Path(file).parents if (x / "__init__.py").exists())
-    return any(package.name in _LIBRARIES for package in packages)

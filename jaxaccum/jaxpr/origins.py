@@ -10,7 +10,8 @@ from jax.extend import core
 
 from jaxaccum.base import compat, trees
 from jaxaccum.base.compat import Atom, Equation, Jaxpr
-from jaxaccum.jaxpr import interpreter, primitives
+from jaxaccum.jaxpr import primitives, scopes
+from jaxaccum.jaxpr.graph import Graph, Program, bodies_of, split_off, variables
 from jaxaccum.jaxpr.interpreter import Scope, Values
 
 
@@ -22,8 +23,8 @@ class Frame:
         self._inner: dict[int, list[Frame]] = {}
 
     @functools.cached_property
-    def makers(self) -> dict[Atom, Equation]:
-        return {var: eqn for eqn in self.body.eqns for var in eqn.outvars}
+    def graph(self) -> Graph:
+        return Graph(Program.of(self.body))
 
     @functools.cached_property
     def constants(self) -> dict[Atom, Any]:
@@ -45,7 +46,7 @@ class Frame:
 
     def inside(self, eqn: Equation) -> list["Frame"]:
         if id(eqn) not in self._inner:
-            self._inner[id(eqn)] = [Frame(body, (self, eqn)) for body in interpreter.bodies_of(eqn)]
+            self._inner[id(eqn)] = [Frame(body, (self, eqn)) for body in bodies_of(eqn)]
         return self._inner[id(eqn)]
 
     def users_line(self, eqn: Equation) -> str | None:
@@ -58,7 +59,7 @@ class Frame:
             (i for i, (_, x) in enumerate(frames) if x.primitive.name == "jit"), default=0
         )
         in_order = frames[outside:] + frames[:outside]
-        return interpreter.users_line(line for _, x in in_order for line in interpreter.lines_of(x))
+        return scopes.users_line(line for _, x in in_order for line in scopes.calls_to(x))
 
     def results(self) -> list["Value"]:
         return [Value(self, atom) for atom in self.body.outvars]
@@ -89,7 +90,7 @@ class Value(NamedTuple):
 
     @property
     def maker(self) -> Equation | None:
-        return self.frame.makers.get(self.atom) if isinstance(self.atom, core.Var) else None
+        return self.frame.graph.maker(self.atom)
 
     @property
     def primitive(self) -> str | None:
@@ -197,10 +198,10 @@ class Value(NamedTuple):
     def computed(self, inputs: Values) -> Any:
         """Runs only what it needs, from the outermost `inputs`. It must not change in a loop."""
         frame = self.frame
-        needed, _ = interpreter.split_off(frame.body.eqns, [self.atom])
+        needed, _ = split_off(frame.body.eqns, [self.atom])
         scope = Scope.of(frame.jaxpr, [] if frame.caller else inputs)
         read = [self.atom, *(atom for eqn in needed for atom in eqn.invars)]
-        for var in dict.fromkeys(interpreter.variables(read)):
+        for var in dict.fromkeys(variables(read)):
             if var in frame.arguments:
                 scope.write([var], [frame.arguments[var].computed(inputs)])
         scope.run(needed)

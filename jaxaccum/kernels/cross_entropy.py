@@ -7,20 +7,17 @@ array small: with chunks alone, each chunk would make a whole gradient of the em
 
 import dataclasses
 import functools
-import math
-from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxaccum.base import compat, trees
-from jaxaccum.parallel.batches import with_whole_rows
+from jaxaccum.jaxpr import scopes
+from jaxaccum.kernels.blocks import Block, over_blocks
 from jaxaccum.parallel.mesh import is_on_one_device
-from jaxaccum.passes.autocast.matmuls import FULL_PRECISION_SCOPE, HEAD_SCOPE
 
-Carry = TypeVar("Carry")
 _WORDS_PER_BLOCK = 4096
 # The largest slope that enters a product. float16 then has 38 binary orders below it.
 _LARGEST_SLOPE = 2.0**14
@@ -39,38 +36,6 @@ class Statistics(NamedTuple):
     log_sum_exp: jax.Array
     log_prob: jax.Array  # Of the label. The difference from `log_sum_exp` would lose a small one.
     total: jax.Array
-
-
-class _Span(NamedTuple):
-    """Positions along one axis. The last span reaches back, so that all have one length."""
-
-    start: jax.Array
-    positions: jax.Array
-    is_new: jax.Array  # False where an earlier span has been.
-
-    def take(self, tree: trees.PyTree) -> trees.PyTree:
-        """These rows of each array. On a mesh, every device gets all of them."""
-
-        def rows(x: jax.Array) -> jax.Array:
-            if len(x) == len(self.positions):
-                return x
-            if is_on_one_device(x):
-                return jax.lax.dynamic_slice_in_dim(x, self.start, len(self.positions))
-            # To slice a sharded axis, XLA would gather all of it.
-            return with_whole_rows(x.at[self.positions].get(mode="promise_in_bounds"))
-
-        return jax.tree.map(rows, tree)
-
-    def added(self, whole: jax.Array, rows: jax.Array) -> jax.Array:
-        """`whole` with `rows` added here. Adding in place recognises this as a term of a sum."""
-        if len(rows) == len(whole):
-            return whole + rows
-        if not is_on_one_device(rows):  # XLA would gather all of `whole` to address a block.
-            return whole.at[self.positions].add(with_whole_rows(rows), mode="promise_in_bounds")
-        numbers = jax.lax.ScatterDimensionNumbers(tuple(range(whole.ndim)), (), (0,))
-        return jax.lax.scatter_add(
-            whole, self.start[None], rows, numbers, indices_are_sorted=True, unique_indices=True
-        )
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -95,7 +60,7 @@ class Tiling:
         """The product of two matrices, over one axis of each."""
         numbers = ((summed[:1], summed[1:]), ((), ()))
         dtype = head.hidden.dtype if self.dtype is None else self.dtype
-        with jax.named_scope(HEAD_SCOPE if self.dtype is None else FULL_PRECISION_SCOPE):
+        with jax.named_scope(scopes.HEAD if self.dtype is None else scopes.FULL_PRECISION):
             a, b = a.astype(dtype), b.astype(dtype)
             return jax.lax.dot_general(a, b, numbers, preferred_element_type=_wide(head))
 
@@ -122,22 +87,6 @@ def _full(shape: tuple[int, ...], value: float | np.floating, head: Head) -> jax
     return compat.vary(jnp.full(shape, value, _wide(head)), compat.varying_axes(head.hidden))
 
 
-def _over_spans(
-    length: int, most: int, step: Callable[[Carry, _Span], Carry], carry: Carry
-) -> Carry:
-    """Takes `carry` through `step`, over even spans of at `most` positions."""
-    count = math.ceil(length / most)
-    # Matrix units work fastest on multiples of 128.
-    size = min(math.ceil(length / count / 128) * 128, most, length)
-
-    def one_span(carry: Carry, first_new: jax.Array) -> tuple[Carry, None]:
-        first = jnp.minimum(first_new, length - size)
-        positions = first + jnp.arange(size, dtype=jnp.int32)
-        return step(carry, _Span(first, positions, positions >= first_new)), None
-
-    return jax.lax.scan(one_span, carry, jnp.arange(0, length, size, dtype=jnp.int32))[0]
-
-
 class _Running(NamedTuple):
     """A chunk's statistics over the blocks so far."""
 
@@ -149,7 +98,7 @@ class _Running(NamedTuple):
 
 def _over_all_words(tiling: Tiling, head: Head, labels: jax.Array) -> _Running:
     def of_chunk(hidden: jax.Array, labels: jax.Array) -> _Running:
-        def add_block(so_far: _Running, words: _Span) -> _Running:
+        def add_block(so_far: _Running, words: Block) -> _Running:
             logits = tiling.logits(Head(hidden, *words.take((head.embedding, head.bias))))
             peak = jnp.maximum(so_far.peak, logits.max(axis=1))
             exps = jnp.exp(logits - peak[:, None]).sum(axis=1, where=words.is_new)
@@ -165,14 +114,14 @@ def _over_all_words(tiling: Tiling, head: Head, labels: jax.Array) -> _Running:
         # The peak starts finite, so that a block that a bias of -inf rules out gives no NaN.
         zeros, lowest = (_full(labels.shape, x, head) for x in (0, jnp.finfo(_wide(head)).min))
         first = _Running(lowest, zeros, zeros, zeros)
-        return _over_spans(len(head.embedding), tiling.block_size, add_block, first)
+        return over_blocks(len(head.embedding), tiling.block_size, add_block, first)
 
-    def put_chunk(so_far: _Running, tokens: _Span) -> _Running:
+    def put_chunk(so_far: _Running, tokens: Block) -> _Running:
         put = functools.partial(jax.lax.dynamic_update_slice, start_indices=[tokens.start])
         return jax.tree.map(put, so_far, of_chunk(*tokens.take((head.hidden, labels))))
 
     zeros = _full(labels.shape, 0, head)
-    return _over_spans(len(labels), tiling.chunk_size, put_chunk, _Running(*[zeros] * 4))
+    return over_blocks(len(labels), tiling.chunk_size, put_chunk, _Running(*[zeros] * 4))
 
 
 class _Residuals(NamedTuple):
@@ -198,14 +147,14 @@ def _backward(tiling: Tiling, kept: _Residuals, slopes: Statistics) -> tuple[Hea
     slopes = jax.tree.map(lambda x: x / largest * _LARGEST_SLOPE, slopes)
     unit = largest / _LARGEST_SLOPE
 
-    def add_chunk(grads: Head, tokens: _Span) -> Head:
+    def add_chunk(grads: Head, tokens: Block) -> Head:
         hidden, labels, peak, log_sum = tokens.take((head.hidden, *kept[1:]))
         slope = jax.tree.map(lambda x: x[:, None], tokens.take(slopes))
         # An ignored token adds nothing, even if it is NaN, as a fully masked row may be.
         counts = (tokens.is_new & (tokens.take(sizes) != 0))[:, None]
         hidden = jnp.where(counts, hidden, 0)
 
-        def add_block(grads: Head, words: _Span) -> Head:
+        def add_block(grads: Head, words: Block) -> Head:
             tile = Head(hidden, *words.take((head.embedding, head.bias)))
             logits = tiling.logits(tile)
             probs = jnp.exp((logits - peak[:, None]) - log_sum[:, None])
@@ -226,11 +175,11 @@ def _backward(tiling: Tiling, kept: _Residuals, slopes: Statistics) -> tuple[Hea
             )
 
         first = grads._replace(hidden=_full(hidden.shape, 0, head))
-        last = _over_spans(len(head.embedding), tiling.block_size, add_block, first)
+        last = over_blocks(len(head.embedding), tiling.block_size, add_block, first)
         return last._replace(hidden=tokens.added(grads.hidden, unit * last.hidden))
 
     zeros = jax.tree.map(lambda x: _full(x.shape, 0, head), head)
-    grads = _over_spans(len(kept.labels), tiling.chunk_size, add_chunk, zeros)
+    grads = over_blocks(len(kept.labels), tiling.chunk_size, add_chunk, zeros)
     return trees.cast_like(grads, head), None
 
 

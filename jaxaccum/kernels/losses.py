@@ -10,7 +10,7 @@ import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxaccum.base import arguments, totals, trees
-from jaxaccum.gradients.loop import varying_as
+from jaxaccum.base.control import varying_as
 from jaxaccum.kernels.cross_entropy import Head, Statistics, Tiling, statistics
 from jaxaccum.parallel import mesh
 

@@ -57,7 +57,7 @@ def test_rows_are_the_default_weight_and_the_remainder_is_not_padded():
 
     batch = ([X], {"y": BATCH["y"][:, 0], "absent": None})
     result = jaxaccum.value_and_grad(loss_fn, microbatch_size=4)(PARAMS, batch, 0.5, power=2)
-    assert sizes == {4, 2, 5}  # The loss is read with a prime number of rows.
+    assert sizes == {4, 2, 7}  # The loss is read with a prime number of rows.
     assert_close(result, jax.value_and_grad(loss_fn)(PARAMS, batch, 0.5, power=2))
 
 

@@ -15,10 +15,9 @@ from random_programs import distance, recomputed_error_of
 
 import jaxaccum
 from jaxaccum import Mean, recompute
-from jaxaccum.diagnostics.memory import left_whole
 from jaxaccum.engine.steps import objective
 from jaxaccum.jaxpr.origins import Frame
-from jaxaccum.passes.recompute import tile_rules
+from jaxaccum.passes.recompute import explained, tile_rules
 
 TOKENS, WORDS, WIDTH, TILE = 61, 83, 4, 2048  # No tile divides a prime.
 SCORES = TOKENS**2
@@ -141,7 +140,7 @@ def test_a_tile_of_more_than_four_billion_random_numbers():
     key, width = jax.random.key(0), 3 * 2**20
     draw = jax.make_jaxpr(lambda key: jax.random.bits(key, (2**12, width)))(key)
     (eqn,) = (x for _, x in Frame(draw).everything() if x.primitive.name == "random_bits")
-    (row,) = tile_rules.on_tile(eqn, [key], tile_rules.Cut(0, 0, 2**12), tile_rules.Tile(1365, 1))
+    (row,) = tile_rules.on_tile(eqn, [key], {tile_rules.Cut(0, 0, 2**12): tile_rules.Tile(1365, 1)})
     indices = 1365 * width + np.arange(width, dtype=np.uint64)
     assert indices[0] < 2**32 < indices[-1]
     counts = np.concatenate([indices >> np.uint64(32), indices]).astype(np.uint32)
@@ -410,6 +409,5 @@ def test_memory_names_what_stays_whole():
 
 
 def test_logits_that_are_returned_are_named_too():
-    lean = recompute(decoder, tile_bytes=4 * IDS.size * WIDTH)
-    (logits,) = left_whole([jax.make_jaxpr(lean)(PARAMS, IDS)])
+    (logits,) = explained(decoder, PARAMS, IDS, tile_bytes=4 * IDS.size * WIDTH).whole
     assert logits.shape == (*IDS.shape, WORDS) and "result" in logits.reason

@@ -14,7 +14,7 @@ import numpy as np
 
 from jaxaccum.base import paths, trees
 from jaxaccum.base.trees import PyTree
-from jaxaccum.checkpoints import folder, format, states
+from jaxaccum.checkpoints import folder, format, migrations, states
 from jaxaccum.checkpoints.folder import (
     CheckpointError,
     CheckpointNotFoundError,
@@ -78,7 +78,7 @@ def latest_in(directory: pathlib.Path, setup: Setup, given: EngineState) -> Resu
     _check_base(stored.path, programs.parted(setup, given).base, on_host.params)
     # A checkpoint that the user has edited and saved is newer than any state that fit returned.
     is_given = _is_the_same_run(stored.path, given, on_host) and stored.manifest["run"] is not None
-    before = Asked(**run["asked"]) if "asked" in (run or {}) else None
+    before = Asked(**run["asked"]) if run and run["asked"] else None
     is_own_start = _has_values(given) and not is_given
     asked = asked_for(setup, given, is_own_start=is_own_start, before=before)
     if is_given:
@@ -219,7 +219,7 @@ def read_best(directory: folder.PathLike, setup: Setup, like: EngineState) -> En
     """The state of the best checkpoint, on the host apart from the frozen parameters of `like`."""
     path = folder.local_path(directory)
     of_fit = _latest_of_fit(folder.checkpoints_in(path))
-    best = of_fit and of_fit.manifest["run"].get("best")
+    best = of_fit and of_fit.manifest["run"]["best"]
     if not best or not (path / best["checkpoint"]).exists():
         raise CheckpointNotFoundError(
             f"There is no best checkpoint in {path}. Give fit an eval_loader and keep_best."
@@ -257,7 +257,7 @@ def with_hooks_matched(
             of_hooks[int(position)].append(leaf._replace(path=name))
         else:
             others.append(leaf)
-    known = (run or {}).get("hooks") or [{"watched": x} for x in (run or {}).get("watched", [])]
+    known = run["hooks"] if run else []
     # The average of the statistics follows the hooks' states, and is known by its leaves alone.
     present: list[Json] = [*hooks_as_json(hooks), {}]
     fresh = set(range(len(like.hook_states)))
@@ -265,7 +265,7 @@ def with_hooks_matched(
     def fits(old: int, new: int, traits: tuple[str, ...]) -> bool:
         before = known[old] if old < len(known) else {}
         names = [x.path for x in of_hooks[old]], paths.names_in(like.hook_states[new])
-        stored, wanted = (set(map(paths.former_name, x)) for x in names)
+        stored, wanted = (set(map(migrations.former_name, x)) for x in names)
         is_alike = all(before[x] == present[new].get(x) for x in traits if x in before)
         return is_alike and stored == wanted
 

@@ -212,16 +212,13 @@ def _position_as_json(position: Position) -> Json:
 def from_json(run: Json) -> tuple[Progress, Position]:
     if run is None:  # From save_checkpoint.
         return Progress(), Position()
-    run = run if "rows" in run else _from_version_1(run)
-    run = run if "shuffling" in run else _from_version_3(run)
-    run = run if "checksum" in run else _from_version_4(run)
     progress = Progress(
         updates=run["updates"],
         evaluated_at=run["evaluated_at"],
         last_evaluated_at=run["last_evaluated_at"],
-        best=Best(**run["best"]) if run.get("best") else None,
+        best=Best(**run["best"]) if run["best"] else None,
         history=unpacked(history) if isinstance(history := run["history"], bytes) else history,
-        open_window=[_tally_from_json(tally) for tally in run.get("open_window", [])],
+        open_window=[_tally_from_json(tally) for tally in run["open_window"]],
     )
     return progress, _position_from_json(run)
 
@@ -258,17 +255,3 @@ def _tally_from_json(stored: Json) -> Tally:
         return np.asarray(plain)
 
     return Tally(**{kind: {name: total(x) for name, x in stored[kind].items()} for kind in stored})
-
-
-def _from_version_1(run: Json) -> Json:
-    rows = None if run["batches"] else 0
-    return {**run, "rows": rows, "last_evaluated_at": run["evaluated_at"]}
-
-
-def _from_version_3(run: Json) -> Json:
-    """Its marks took rows that begin alike for the same, so they cannot vouch for an anchor."""
-    return {**run, "marks": [], "anchor": None, "shuffling": {"generators": {}}}
-
-
-def _from_version_4(run: Json) -> Json:
-    return {**run, "checksum": None, "last_epoch": None}

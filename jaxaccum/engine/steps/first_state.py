@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike
 
 from jaxaccum.base import arguments, paths, trees
 from jaxaccum.base.trees import PyTree, Tree
+from jaxaccum.checkpoints import migrations
 from jaxaccum.checkpoints.states import on_host
 from jaxaccum.core import replicas
 from jaxaccum.core.loss_scale import DEFAULT_SCALE
@@ -158,7 +159,7 @@ def loaded(setup: Setup, variables: Variables, values: Mapping[str, ArrayLike]) 
     trained, state = setup.freezing.trained(variables.params), {"model_state": variables.state}
 
     def key_of(name: str) -> str:
-        former = paths.former_name(name)
+        former = migrations.former_name(name)
         return former if name not in values and former in values else name
 
     needed = set(map(key_of, paths.names_in(trained)))

@@ -125,6 +125,18 @@ def forward(setup: Setup, state: EngineState, inputs: Batch, training: bool) -> 
     return layout.map(on_one_replica, state, inputs).split
 
 
+def scored(setup: Setup, state: EngineState, batch: Batch) -> PyTree:
+    """The forward pass of training, with the metrics."""
+
+    def on_one_replica(state: EngineState, rows: Batch) -> Mapped:
+        result = run_pass(
+            setup, setup.scoring, state, rows, None, training=True, keep_outputs=False
+        )
+        return Mapped(None, setup.tx.layout.stacked((result.loss, result.metrics)))
+
+    return setup.tx.layout.map(on_one_replica, state, batch).split
+
+
 def evaluate(
     setup: Setup, state: EngineState, batch: Batch, index: int = 0, keep_outputs: bool = False
 ) -> Learned:

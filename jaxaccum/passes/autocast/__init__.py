@@ -17,10 +17,11 @@ from jax.typing import DTypeLike
 
 from jaxaccum.base import arguments, compat, nnx_objects
 from jaxaccum.base.compat import Equation, Jaxpr
-from jaxaccum.jaxpr import interpreter, primitives
-from jaxaccum.jaxpr.interpreter import Program, Scope, Values
+from jaxaccum.jaxpr import interpreter, primitives, scopes
+from jaxaccum.jaxpr.graph import Program, bodies_of
+from jaxaccum.jaxpr.interpreter import Scope, Values
 from jaxaccum.passes.autocast import matmuls
-from jaxaccum.passes.autocast.matmuls import FULL_PRECISION_SCOPE, Caster, Policy
+from jaxaccum.passes.autocast.matmuls import Caster, Policy
 from jaxaccum.passes.autocast.residuals import run_recomputing
 
 P = ParamSpec("P")
@@ -96,7 +97,7 @@ def full_precision(fn: Callable[P, R]) -> Callable[P, R]:
 
     @functools.wraps(fn, updated=())
     def marked(*args: P.args, **kwargs: P.kwargs) -> R:
-        with jax.named_scope(FULL_PRECISION_SCOPE):
+        with jax.named_scope(scopes.FULL_PRECISION):
             return fn(*args, **kwargs)
 
     return marked
@@ -138,20 +139,15 @@ def _changes(eqn: Equation, policy: Policy) -> bool:
     """Whether `eqn` is a product that is cast, or has one in its bodies."""
     if eqn.primitive.name not in primitives.WITH_BODIES:
         return matmuls.is_cast(eqn, policy)
-    inner = (x for body in interpreter.bodies_of(eqn) for x in Program.of(body).equations)
+    inner = (x for body in bodies_of(eqn) for x in Program.of(body).equations)
     return not matmuls.stays_as_written(eqn) and any(_changes(x, policy) for x in inner)
 
 
 def _run_bodies(eqn: Equation, operands: Values, policy: Policy) -> Values:
     name = eqn.primitive.name
     if name == "shard_map":
-        specs = {key: tuple(eqn.params[key]) for key in ("in_specs", "out_specs")}
-
-        def run(*inputs: jax.Array) -> tuple[jax.Array, ...]:
-            return tuple(_run(eqn.params["jaxpr"], list(inputs), policy))
-
-        with eqn.ctx.manager:
-            return list(interpreter.mapped_like(eqn, run, **specs)(*operands))
+        mapped, _ = interpreter.entered(eqn, lambda body, x: (_run(body, x, policy), []))
+        return interpreter.as_written(mapped, operands)
     if name in (primitives.CHECKPOINT, "scan"):
         policy = policy._replace(is_recomputed=name == primitives.CHECKPOINT)
     eqn = interpreter.with_bodies(eqn, lambda body: _in_half(body, policy))
@@ -168,7 +164,7 @@ _bodies: weakref.WeakKeyDictionary[Jaxpr, dict[Policy, Jaxpr]] = weakref.WeakKey
 def _in_half(body: Jaxpr, policy: Policy) -> Jaxpr:
     known = _bodies.setdefault(body, {})
     if policy not in known:
-        known[policy] = interpreter.retraced(body, lambda inputs: _run(body, inputs, policy))
+        known[policy] = interpreter.retraced(body, lambda _, x: (_run(body, x, policy), []))[0]
     return known[policy]
 
 

@@ -2,7 +2,7 @@
 
 No element-wise operation is safe in half precision for every input. Near 1, a sigmoid has no digits
 left for `1 - sigmoid(x)` or for its own slope, and a sum or a product of moderate values can pass
-float16's 65504. So these stay in float32, and stretches.py keeps them out of the residuals.
+float16's 65504. So these stay in float32, and residuals.py keeps them out of the residuals.
 """
 
 import dataclasses
@@ -14,12 +14,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxaccum.base.compat import Atom, Equation
-from jaxaccum.jaxpr import interpreter, primitives
+from jaxaccum.jaxpr import interpreter, primitives, scopes
 from jaxaccum.jaxpr.interpreter import Scope, Values
-
-FULL_PRECISION_SCOPE = "jaxaccum_full_precision"
-HEAD_SCOPE = "jaxaccum_head"  # The products of `linear_cross_entropy`.
-DONE_SCOPE = "jaxaccum_autocast"  # Of two nested autocasts, the inner one decides.
 
 _FLOATS = {"float32", "float16", "bfloat16"}
 # JAX's attention names these for operands in half precision, and means no more than the default.
@@ -28,16 +24,12 @@ _PRESETS = jax.lax.DotAlgorithmPreset.BF16_BF16_F32, jax.lax.DotAlgorithmPreset.
 
 class Policy(NamedTuple):
     dtype: np.dtype
-    only_heads: bool = False
+    only_heads: bool = False  # In a criterion, only the products of the tiled losses are cast.
     is_recomputed: bool = False  # Inside a checkpoint, where nothing is kept for the backward pass.
 
 
-def _is_in(scope: str, eqn: Equation) -> bool:
-    return scope in interpreter.scopes_of(eqn)
-
-
 def stays_as_written(eqn: Equation) -> bool:
-    return _is_in(FULL_PRECISION_SCOPE, eqn) or _is_in(DONE_SCOPE, eqn)
+    return scopes.is_in(scopes.FULL_PRECISION, eqn) or scopes.is_in(scopes.AUTOCAST, eqn)
 
 
 def _types(atoms: list[Atom]) -> set[str]:
@@ -48,7 +40,7 @@ def is_cast(eqn: Equation, policy: Policy) -> bool:
     """Whether `eqn` is a matrix product or a convolution that the policy changes."""
     if eqn.primitive.name not in primitives.PRODUCTS or stays_as_written(eqn):
         return False
-    if policy.only_heads and not _is_in(HEAD_SCOPE, eqn):
+    if policy.only_heads and not scopes.is_in(scopes.HEAD, eqn):
         return False
     operands, results = _types(eqn.invars[:2]), _types(eqn.outvars)
     # With half operands and a float32 result, the backward products would still be float32.
@@ -77,7 +69,7 @@ def has_wide_result(eqn: Equation) -> bool:
         return False
     _, (batched, _) = eqn.params["dimension_numbers"]
     was_asked_for = "float32" not in _types(eqn.invars)
-    return bool(batched) or was_asked_for or _is_in(HEAD_SCOPE, eqn)
+    return bool(batched) or was_asked_for or scopes.is_in(scopes.HEAD, eqn)
 
 
 # Products that share a cast add their cotangents in half precision. That is harmless for a query, a
@@ -151,7 +143,7 @@ def _cast(x: jax.Array, dtype: np.dtype, weak_type: bool = False) -> jax.Array:
 
 def _product(eqn: Equation, operands: Values, result_dtype: np.dtype) -> jax.Array:
     params = eqn.params | {"precision": None, "preferred_element_type": result_dtype}
-    with jax.named_scope(DONE_SCOPE):
+    with jax.named_scope(scopes.AUTOCAST):
         return interpreter.as_written(eqn.replace(params=params), operands)[0]
 
 

@@ -12,7 +12,8 @@ import jax
 
 from jaxaccum.base.compat import Atom, Equation, Jaxpr
 from jaxaccum.jaxpr import interpreter, primitives
-from jaxaccum.jaxpr.interpreter import Program, Scope, Values
+from jaxaccum.jaxpr.graph import Program, bodies_of, variables
+from jaxaccum.jaxpr.interpreter import Scope, Values
 
 
 def run_recomputing(jaxpr: Jaxpr, are_in_half: list[bool]) -> Values:
@@ -48,9 +49,7 @@ def run_recomputing(jaxpr: Jaxpr, are_in_half: list[bool]) -> Values:
 def _is_cheap(eqn: Equation) -> bool:
     if eqn.primitive.name not in ("jit", "custom_jvp_call"):
         return eqn.primitive.name in primitives.CHEAP
-    return all(
-        _is_cheap(x) for body in interpreter.bodies_of(eqn) for x in Program.of(body).equations
-    )
+    return all(_is_cheap(x) for body in bodies_of(eqn) for x in Program.of(body).equations)
 
 
 def _stretches(
@@ -62,12 +61,12 @@ def _stretches(
     """
     following = set(products)
     for eqn in equations:
-        if following.intersection(interpreter.variables(eqn.invars)) and _is_cheap(eqn):
+        if following.intersection(variables(eqn.invars)) and _is_cheap(eqn):
             following.update(eqn.outvars)
 
     stretches: dict[int, set[int]] = collections.defaultdict(set)
     readers: dict[Atom, set[int | None]] = collections.defaultdict(set)  # None is outside all.
-    readers.update({var: {None} for var in interpreter.variables(results)})
+    readers.update({var: {None} for var in variables(results)})
     for position, eqn in reversed(list(enumerate(equations))):
         own = None
         if following.intersection(eqn.outvars):
@@ -75,6 +74,6 @@ def _stretches(
             only = found.pop() if len(found) == 1 else None
             own = position if only is None else only
             stretches[own].add(position)
-        for var in interpreter.variables(eqn.invars):
+        for var in variables(eqn.invars):
             readers[var].add(own)
     return stretches

@@ -20,7 +20,17 @@ from jaxaccum.base.compat import Atom, Equation, Jaxpr
 from jaxaccum.base.trees import Arrays
 from jaxaccum.core import mark
 from jaxaccum.jaxpr import interpreter, primitives
-from jaxaccum.jaxpr.interpreter import Program, Scope, Values
+from jaxaccum.jaxpr.graph import (
+    Graph,
+    Program,
+    contains,
+    has_primitive,
+    has_side_effects,
+    is_plain_jit,
+    split_off,
+    variables,
+)
+from jaxaccum.jaxpr.interpreter import Scope, Values
 from jaxaccum.passes.fuse import shard_maps, warnings
 from jaxaccum.passes.fuse.in_place import add_results
 from jaxaccum.passes.fuse.slots import Sum
@@ -79,7 +89,7 @@ def fuse(step: Callable[P, R]) -> Callable[P, R]:
     def run(call: Callable[[], Any]) -> Any:
         jaxpr, rebuild = interpreter.trace(call)
         results, found = run_fused(jaxpr, [])
-        if not any(map(has_addition, interpreter.Program.of(jaxpr).equations)):
+        if not any(map(has_addition, Program.of(jaxpr).equations)):
             warn_once(_NO_UPDATE)
         elif found:
             warn_once(warnings.message(found))
@@ -99,16 +109,15 @@ Equations = list[Equation]
 
 
 def has_addition(eqn: Equation) -> bool:
-    return interpreter.contains(eqn, mark.ADDITION.is_on)
+    return contains(eqn, mark.ADDITION.is_on)
 
 
 def run_fused(jaxpr: Jaxpr, inputs: Values) -> tuple[Values, list[Obstacle]]:
     """The results of `jaxpr`, and whatever keeps a gradient whole in it."""
-    flat = interpreter.inlined(jaxpr, inputs, _may_run_apart)
-    equations, results = Program.of(flat)
+    flatten = interpreter.opening(_may_run_apart)
+    flat = jax.make_jaxpr(lambda: interpreter.evaluate(jaxpr, inputs, flatten))()
     # A norm that the step computes and then drops must not count as a reader of the gradient.
-    pending, _ = interpreter.split_off(equations, results, with_effects=True)
-    pending = _without_idle_passes(Program(pending, results))
+    pending, results = _without_idle_passes(Program.of(flat).pruned()), Program.of(flat).results
     step, scope, found = Program(pending, results), Scope.of(flat, []), []
     while first := next(filter(has_addition, pending), None):
         if mark.ADDITION.operands_of(first):
@@ -126,13 +135,9 @@ def run_fused(jaxpr: Jaxpr, inputs: Values) -> tuple[Values, list[Obstacle]]:
 
 def _may_run_apart(call: Equation) -> bool:
     """Whether the insides of a call may have to, as those of a loss and its gradient do."""
-    if not interpreter.is_plain_jit(call) or mark.ADDITION.is_on(call) or mark.HANDOUT.is_on(call):
+    if not is_plain_jit(call) or mark.ADDITION.is_on(call) or mark.HANDOUT.is_on(call):
         return False
-    return (
-        len(call.outvars) > 1
-        or interpreter.has_primitive(call, {"shard_map"})
-        or has_addition(call)
-    )
+    return len(call.outvars) > 1 or has_primitive(call, {"shard_map"}) or has_addition(call)
 
 
 def _run_additions(
@@ -142,12 +147,12 @@ def _run_additions(
     calls = _independent_additions(pending)
     additions = [mark.Addition(*call.invars) for call in calls]
     known_first = [atom for x in additions for atom in (x.total, x.factor, x.seed)]
-    early, pending = interpreter.split_off(pending, known_first)
-    late, pending = _split_off_before(calls, pending)
-    read_later = interpreter.variables([*step.results, *(x for eqn in pending for x in eqn.invars)])
-    made_late = {var for eqn in late for var in eqn.outvars}
+    ahead, pending = split_off(pending, known_first)
+    behind, pending = _split_off_before(calls, pending)
+    read_later = variables([*step.results, *(x for eqn in pending for x in eqn.invars)])
+    made_behind = {var for eqn in behind for var in eqn.outvars}
     backward = Program(
-        late, [x.grad for x in additions] + [x for x in read_later if x in made_late]
+        behind, [x.grad for x in additions] + [x for x in read_later if x in made_behind]
     )
 
     def sum_of(addition: mark.Addition) -> Sum:
@@ -157,9 +162,9 @@ def _run_additions(
 
     # With steps=1 the sum starts in this step, and then a chain around the wrapper does no harm.
     made = {var for eqn in step.equations for var in eqn.outvars}
-    if any(x.total not in made for x in additions if interpreter.variables([x.total])):
+    if any(x.total not in made for x in additions if variables([x.total])):
         warnings.refuse_chained_clipping(backward)
-    scope.run(early)
+    scope.run(ahead)
     sums = add_results([sum_of(x) for x in additions], backward, scope)
     scope.write([call.outvars[0] for call in calls], sums)
     return pending, warnings.among(backward, len(additions), step)
@@ -169,10 +174,8 @@ def _independent_additions(equations: Equations) -> Equations:
     """The additions that depend on no other. A second `update` may need the first one's result."""
     additions, waiting, effects_wait = [], set[compat.Atom](), False
     for eqn in equations:
-        has_effects = interpreter.has_side_effects(eqn)
-        waits = not waiting.isdisjoint(interpreter.variables(eqn.invars)) or (
-            has_effects and effects_wait
-        )
+        has_effects = has_side_effects(eqn)
+        waits = not waiting.isdisjoint(variables(eqn.invars)) or (has_effects and effects_wait)
         if not waits and mark.ADDITION.operands_of(eqn):
             additions.append(eqn)
         if waits or has_addition(eqn):
@@ -186,24 +189,14 @@ def _split_off_before(
 ) -> tuple[Equations, Equations]:
     """The equations that must run before the chosen ones, and those that need not."""
     ids = set(map(id, chosen))
-    needed, others = interpreter.split_off(pending, [var for eqn in chosen for var in eqn.outvars])
+    needed, others = split_off(pending, [var for eqn in chosen for var in eqn.outvars])
     return [eqn for eqn in needed if id(eqn) not in ids], others
 
 
 def _with_fused_bodies(eqn: Equation) -> tuple[Equation, list[Obstacle]]:
     if eqn.primitive.name not in {"jit", *primitives.CONTROL_FLOW} or mark.ADDITION.is_on(eqn):
         return eqn, [warnings.out_of_reach(eqn)]
-    found: list[Obstacle] = []
-
-    def run(body: Jaxpr, inputs: Values) -> Values:
-        results, met = run_fused(body, inputs)
-        found.extend(met)
-        return results
-
-    fused = interpreter.with_bodies(
-        eqn, lambda x: interpreter.retraced(x, functools.partial(run, x))
-    )
-    return fused, found
+    return interpreter.entered(eqn, run_fused)
 
 
 class _Application(NamedTuple):
@@ -233,39 +226,36 @@ def _without_idle_passes(step: Program) -> list[Equation]:
         groups[applied, closing].append(application)
     equations = list(step.equations)
     for group in groups.values():
-        equations = _joined(group, equations)
+        equations = _applied_at_closing(group, equations)
     return equations
 
 
 def _applications(step: Program) -> list[_Application]:
-    readers = interpreter.readers_in(step.equations)
-    results, found = set(interpreter.variables(step.results)), []
+    graph, found = Graph(step), []
     for eqn in step.equations:
         operands = mark.HANDOUT.operands_of(eqn)
-        if not operands or len(interpreter.variables([operands.applied, operands.closing])) < 2:
+        if not operands or len(variables([operands.applied, operands.closing])) < 2:
             continue
         _, update = eqn.outvars
-        if update in results or [x.primitive.name for x in readers[update]] != ["add"]:
+        if update in graph.results or [x.primitive.name for x in graph.readers[update]] != ["add"]:
             continue
-        (addition,) = readers[update]
+        (addition,) = graph.readers[update]
         (param,) = (atom for atom in addition.invars if atom is not update)
         if isinstance(param, core.Var) and param.aval == addition.outvars[0].aval == update.aval:
             found.append(_Application(eqn, addition, param))
     return found
 
 
-def _joined(group: list[_Application], equations: list[Equation]) -> list[Equation]:
+def _applied_at_closing(group: list[_Application], equations: list[Equation]) -> list[Equation]:
     """`equations`, with the group's in a loop that runs only at closing, if they allow that."""
     own = [eqn for x in group for eqn in (x.handout, x.addition)]
     params, held = [x.param for x in group], [x.handout.invars[0] for x in group]
     results = [x.addition.outvars[0] for x in group] + [x.handout.outvars[0] for x in group]
     segment, handout = Program(own, results), mark.Handout(*own[0].invars)
     operands, ids = segment.inputs, set(map(id, own))
-    before, after = interpreter.split_off([x for x in equations if id(x) not in ids], operands)
+    before, after = split_off([x for x in equations if id(x) not in ids], operands)
     # The loop overwrites the parameters, so XLA would copy one that something may read later.
-    if set(results) & interpreter.readers_in(before).keys() or (
-        set(params) & interpreter.readers_in(after).keys()
-    ):
+    if {*results} & {*Program(before, ()).inputs} or {*params} & {*Program(after, ()).inputs}:
         return equations
 
     def only_at_closing(*values: jax.Array) -> Arrays:

@@ -12,7 +12,8 @@ from jaxaccum.base import compat
 from jaxaccum.base.compat import Equation, Jaxpr
 from jaxaccum.core import mark
 from jaxaccum.jaxpr import interpreter
-from jaxaccum.jaxpr.interpreter import Program, Scope, Values
+from jaxaccum.jaxpr.graph import Program, contains, has_side_effects, split_off, variables
+from jaxaccum.jaxpr.interpreter import Scope, Values
 from jaxaccum.passes.fuse.warnings import Obstacle
 
 
@@ -25,11 +26,9 @@ def run_joined(
     """Runs the `shard_map` `adding` as one with its neighbours. Returns the equations left."""
     maps = _group_of(adding, pending)
     made = {var: spec for eqn in maps for var, spec in zip(eqn.outvars, eqn.params["out_specs"])}
-    needed, later = interpreter.split_off(pending.equations, list(made))
+    needed, later = split_off(pending.equations, list(made))
     scope.run([eqn for eqn in needed if not _is_among(eqn, maps)])
-    read_later = interpreter.variables(
-        [*pending.results, *(x for eqn in later for x in eqn.invars)]
-    )
+    read_later = variables([*pending.results, *(x for eqn in later for x in eqn.invars)])
     results = list(dict.fromkeys(var for var in read_later if var in made))
     given = [
         (atom, spec)
@@ -38,7 +37,7 @@ def run_joined(
         if not _is_in(atom, made)
     ]
 
-    def bodies(*operands: jax.Array) -> Values:
+    def bodies(operands: Values) -> Values:
         from_outside, values = iter(operands), dict[compat.Atom, jax.Array]()
         for eqn in maps:
             inputs = [values[x] if _is_in(x, made) else next(from_outside) for x in eqn.invars]
@@ -48,11 +47,11 @@ def run_joined(
     with interpreter.located_at(adding), adding.ctx.manager:
         joined = interpreter.mapped_like(
             adding,
-            lambda *operands: run_body(jax.make_jaxpr(lambda: bodies(*operands))(), []),
-            in_specs=tuple(spec for _, spec in given),
-            out_specs=([made[var] for var in results], jax.sharding.PartitionSpec()),
+            lambda operands: run_body(jax.make_jaxpr(lambda: bodies(operands))(), []),
+            in_specs=[spec for _, spec in given],
+            out_specs=[made[var] for var in results],
         )
-        values, found = joined(*scope.read([atom for atom, _ in given]))
+        values, found = joined(scope.read([atom for atom, _ in given]))
     scope.write(results, values)
     return later, found
 
@@ -64,7 +63,7 @@ def _group_of(adding: Equation, pending: Program) -> list[Equation]:
     siblings = [
         eqn
         for eqn in alike
-        if interpreter.contains(eqn, mark.ADDITION.is_on) and any(_feeds(x, eqn) for x in sources)
+        if contains(eqn, mark.ADDITION.is_on) and any(_feeds(x, eqn) for x in sources)
     ]
     group = [adding]
     for candidate in sources + siblings:
@@ -77,12 +76,12 @@ def _group_of(adding: Equation, pending: Program) -> list[Equation]:
 def _can_be_one(maps: list[Equation], pending: Program) -> bool:
     """Whether values pass between the maps only directly, and split as they were made."""
     made = {var: spec for eqn in maps for var, spec in zip(eqn.outvars, eqn.params["out_specs"])}
-    needed, _ = interpreter.split_off(pending.equations, list(made))
+    needed, _ = split_off(pending.equations, list(made))
     others = [eqn for eqn in needed if not _is_among(eqn, maps)]
     if any(_feeds(eqn, other) for eqn in maps for other in others):
         return False
     from_first = needed[list(map(id, needed)).index(id(maps[0])) :]
-    with_effects = [eqn for eqn in from_first if interpreter.has_side_effects(eqn)]
+    with_effects = [eqn for eqn in from_first if has_side_effects(eqn)]
     if len({_is_among(eqn, maps) for eqn in with_effects}) > 1:  # They might change their order.
         return False
     passed = (pair for eqn in maps for pair in zip(eqn.invars, eqn.params["in_specs"]))
@@ -98,12 +97,12 @@ def _are_alike(eqn: Equation, other: Equation) -> bool:
 
 
 def _feeds(source: Equation, reader: Equation) -> bool:
-    return not set(source.outvars).isdisjoint(interpreter.variables(reader.invars))
+    return not set(source.outvars).isdisjoint(variables(reader.invars))
 
 
 def _is_among(eqn: Equation, equations: list[Equation]) -> bool:
     return any(eqn is other for other in equations)
 
 
-def _is_in(atom: compat.Atom, variables: dict[compat.Atom, object]) -> bool:
-    return bool(interpreter.variables([atom])) and atom in variables  # A literal cannot be hashed.
+def _is_in(atom: compat.Atom, made: dict[compat.Atom, object]) -> bool:
+    return bool(variables([atom])) and atom in made  # A literal cannot be hashed.

@@ -1,4 +1,4 @@
-"""Places in a list of sums, and adding to them."""
+"""Slots in a list of sums, and adding to them."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -43,7 +43,7 @@ class Entry(NamedTuple):
         )
 
 
-class Block(NamedTuple):
+class Rectangle(NamedTuple):
     """A rectangular part."""
 
     start: list[int] | list[jax.Array]
@@ -56,25 +56,25 @@ class Block(NamedTuple):
         return jax.lax.dynamic_update_slice(whole, part, self.start, allow_negative_indices=False)
 
 
-Step = Rearranged | Entry | Block
+Move = Rearranged | Entry | Rectangle
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Place:
-    """Where a value belongs: in which sum, and by which steps from the whole of that sum."""
+class Slot:
+    """Where a value belongs: in which sum, and by which moves from the whole of that sum."""
 
     sum_index: int
-    steps: tuple[Step, ...] = ()
+    moves: tuple[Move, ...] = ()
     # A half-precision sum is rounded whenever it is added to, so each element gets only one term.
     takes_one_term: bool = False
     is_for_bfloat16: bool = False  # Whether that is the type of the sum's parameter.
 
-    def then(self, step: Step) -> "Place":
-        return dataclasses.replace(self, steps=(*self.steps, step))
+    def then(self, move: Move) -> "Slot":
+        return dataclasses.replace(self, moves=(*self.moves, move))
 
     @property
     def is_rearranged(self) -> bool:
-        return any(isinstance(step, Rearranged) for step in self.steps)
+        return any(isinstance(move, Rearranged) for move in self.moves)
 
 
 class Sum(NamedTuple):
@@ -113,28 +113,28 @@ class Sums:
     def arrays(self) -> dict[int, jax.Array]:
         return {index: total.array for index, total in self.by_index.items()}
 
-    def add(self, place: Place, value: jax.Array) -> None:
-        steps = list(place.steps)
+    def add(self, slot: Slot, value: jax.Array) -> None:
+        moves = list(slot.moves)
         # Rearranging the value is cheaper than rearranging the sum there and back.
-        while steps and isinstance(last := steps[-1], Rearranged):
+        while moves and isinstance(last := moves[-1], Rearranged):
             value = last.restore(value)
-            steps.pop()
-        if steps and isinstance(last := steps[-1], Entry):  # A GPU would copy it to drop its axis.
-            steps[-1], value = last._replace(keeps_axis=True), jnp.expand_dims(value, 0)
-        place = Place(place.sum_index, tuple(steps))
-        total = self.by_index[place.sum_index]
+            moves.pop()
+        if moves and isinstance(last := moves[-1], Entry):  # A GPU would copy it to drop its axis.
+            moves[-1], value = last._replace(keeps_axis=True), jnp.expand_dims(value, 0)
+        slot = Slot(slot.sum_index, tuple(moves))
+        total = self.by_index[slot.sum_index]
         term = total.admitted(value)
-        self.put(place, add_scaled(self.get(place), term, total.factor, self.zero, total.seed))
+        self.put(slot, add_scaled(self.get(slot), term, total.factor, self.zero, total.seed))
 
-    def get(self, place: Place) -> jax.Array:
-        part = self.by_index[place.sum_index].array
-        for step in place.steps:
-            part = step.get(part)
+    def get(self, slot: Slot) -> jax.Array:
+        part = self.by_index[slot.sum_index].array
+        for move in slot.moves:
+            part = move.get(part)
         return part
 
-    def put(self, place: Place, part: jax.Array) -> None:
-        def replaced(whole: jax.Array, steps: tuple[Step, ...]) -> jax.Array:
-            return steps[0].put(whole, replaced(steps[0].get(whole), steps[1:])) if steps else part
+    def put(self, slot: Slot, part: jax.Array) -> None:
+        def replaced(whole: jax.Array, moves: tuple[Move, ...]) -> jax.Array:
+            return moves[0].put(whole, replaced(moves[0].get(whole), moves[1:])) if moves else part
 
-        old = self.by_index[place.sum_index]
-        self.by_index[place.sum_index] = old._replace(array=replaced(old.array, place.steps))
+        old = self.by_index[slot.sum_index]
+        self.by_index[slot.sum_index] = old._replace(array=replaced(old.array, slot.moves))

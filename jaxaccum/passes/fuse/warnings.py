@@ -6,6 +6,7 @@ before it is added.
 """
 
 import dataclasses
+import functools
 import inspect
 from collections.abc import Iterator
 
@@ -17,10 +18,18 @@ from jaxaccum.base import compat
 from jaxaccum.base.compat import Equation
 from jaxaccum.core import mark
 from jaxaccum.core.cell import SKIP_SCOPE
-from jaxaccum.jaxpr import interpreter, primitives
-from jaxaccum.jaxpr.interpreter import Program
-from jaxaccum.passes.fuse.in_place import Places, Plan, plan_for
-from jaxaccum.passes.fuse.slots import Place
+from jaxaccum.jaxpr import primitives, scopes
+from jaxaccum.jaxpr.graph import (
+    Graph,
+    Program,
+    contains,
+    has_primitive,
+    is_plain_jit,
+    size_of,
+    variables,
+)
+from jaxaccum.passes.fuse.in_place import Plan, Slots, is_zero, plan_for
+from jaxaccum.passes.fuse.slots import Slot
 
 _CAUSES = {
     "read": (
@@ -65,6 +74,7 @@ _CAUSES = {
         "the fused step."
     ),
 }
+_is_transposed = functools.partial(scopes.is_in, scopes.BACKWARD)
 _CONTROL_FLOW = {"scan": "scan", "cond": "branch", "while": "branch", "shard_map": "shard_map"}
 
 
@@ -89,10 +99,10 @@ def message(found: list[Obstacle]) -> str:
 def refuse_chained_clipping(backward: Program) -> None:
     """Raises if an `optax.chain` clips the gradient on its way to the buffer."""
     wanted = {inspect.getfile(optax.chain), inspect.getfile(optax.clip_by_global_norm)}
-    gradients = set(interpreter.variables(backward.results))
+    gradients = set(variables(backward.results))
     for eqn in backward.equations:
         is_last = not gradients.isdisjoint(eqn.outvars) and not _is_transposed(eqn)
-        if is_last and wanted <= {file for file, _ in interpreter.lines_of(eqn)}:
+        if is_last and wanted <= {file for file, _ in scopes.calls_to(eqn)}:
             raise ValueError(
                 "The optimizer is a chain that clips each micro-batch's gradient ahead of "
                 "GradientAccumulation, so the update is not the large batch's. Take the clipping "
@@ -108,48 +118,46 @@ def out_of_reach(eqn: Equation) -> Obstacle:
 def among(backward: Program, count: int, step: Program) -> list[Obstacle]:
     """The first obstacle for each of the first `count` results of `backward`, a part of `step`."""
     gradients = [result.aval for result in backward.results[:count]]
-    # These places take many terms. That a bfloat16 sum does not is documented, and has no remedy.
-    places: Places = [
-        Place(index, is_for_bfloat16=aval.dtype.name == "bfloat16")
+    # These slots take many terms. That a bfloat16 sum does not is documented, and has no remedy.
+    slots: Slots = [
+        Slot(index, is_for_bfloat16=aval.dtype.name == "bfloat16")
         for index, aval in enumerate(gradients)
     ]
     causes: dict[int, str] = {}
-    for index, cause in _causes(backward, places, _Graph(step, is_step=True, in_backward=False)):
+    for index, cause in _causes(backward, slots, _Part(step, is_step=True, in_backward=False)):
         causes.setdefault(index, cause)
     return [Obstacle(cause, gradients[index].shape) for index, cause in causes.items()]
 
 
-class _Graph:
-    """Which equation makes each variable of a program, and which ones read it."""
+class _Part(Graph):
+    """The step, or a body in it. A body's equations do not show that it is a backward pass."""
 
     def __init__(self, program: Program, *, is_step: bool, in_backward: bool) -> None:
+        super().__init__(program)
         self.is_step, self.in_backward = is_step, in_backward
-        self.results = set(interpreter.variables(program.results))
-        self.makers = {var: eqn for eqn in program.equations for var in eqn.outvars}
-        self.readers = interpreter.readers_in(program.equations)
 
     def is_backward(self, eqn: Equation) -> bool:
         return self.in_backward or _is_transposed(eqn)
 
 
-def _causes(program: Program, places: Places, graph: _Graph) -> Iterator[tuple[int, str]]:
+def _causes(program: Program, slots: Slots, graph: _Part) -> Iterator[tuple[int, str]]:
     """The index of a sum and a cause, for each term in `program` or its bodies that has one."""
-    plan = plan_for(program, places)
+    plan = plan_for(program, slots)
     splits = [(eqn, plan.splits[id(eqn)]) for eqn in program.equations if id(eqn) in plan.splits]
-    terms = list(zip(program.results, places))
+    terms = list(zip(program.results, slots))
     terms += [pair for eqn, split in reversed(splits) for pair in zip(eqn.invars, split.terms)]
-    for term, place in terms:
-        if place and isinstance(term, core.Var) and (cause := _cause(term, plan, graph)):
-            yield place.sum_index, cause
+    for term, slot in terms:
+        if slot and isinstance(term, core.Var) and (cause := _cause(term, plan, graph)):
+            yield slot.sum_index, cause
     for eqn, split in splits:
         if split.in_body is not None:
             body = Program.of(eqn.params["jaxpr"])
-            inner = _Graph(body, is_step=False, in_backward=graph.is_backward(eqn))
+            inner = _Part(body, is_step=False, in_backward=graph.is_backward(eqn))
             yield from _causes(body, split.in_body, inner)
 
 
-def _cause(term: core.Var, plan: Plan, graph: _Graph) -> str | None:
-    if term in plan.zeros:
+def _cause(term: core.Var, plan: Plan, graph: _Part) -> str | None:
+    if is_zero(term, graph):
         return None
     if (maker := graph.makers.get(term)) is None:
         return _CAUSES["given"] if graph.is_step else None
@@ -157,16 +165,14 @@ def _cause(term: core.Var, plan: Plan, graph: _Graph) -> str | None:
         if not (
             graph.is_backward(reader) or mark.ADDITION.is_on(reader) or id(reader) in plan.splits
         ):
-            return _worded(
-                "checked" if SKIP_SCOPE in interpreter.scopes_of(reader) else "read", reader
-            )
+            return _worded("checked" if scopes.is_in(SKIP_SCOPE, reader) else "read", reader)
     if graph.is_step and term in graph.results:
         return _CAUSES["returned"]
 
-    split = plan.splits.get(id(maker)) if term in plan.places else None
+    split = plan.splits.get(id(maker)) if term in plan.slots else None
     if split and split.in_body is None:
         return None
-    if not graph.is_backward(maker) and not interpreter.contains(maker, _is_transposed):
+    if not graph.is_backward(maker) and not contains(maker, _is_transposed):
         return _worded("changed", maker)
     is_added_inside = bool(split and split.in_body and split.in_body[maker.outvars.index(term)])
     if not is_added_inside and (kind := _holder_kind(term, maker)):
@@ -178,30 +184,28 @@ def _holder_kind(var: core.Var, maker: Equation) -> str | None:
     """The kind of control flow in which `maker` builds up all of `var`, if it does."""
     name = maker.primitive.name
     if name == "scan":  # A carry that is no sum is the loop's own state, and has to exist anyway.
-        split = plan_for(Program([maker], [var]), [Place(0)]).splits.get(id(maker))
+        split = plan_for(Program([maker], [var]), [Slot(0)]).splits.get(id(maker))
         if split and split.in_body and not split.in_body[maker.outvars.index(var)]:
             return None
         return "scan" if maker.params["length"] else None
     if name in _CONTROL_FLOW:
         return _CONTROL_FLOW[name]
-    if name == "jit" and not interpreter.is_plain_jit(maker):
+    if name == "jit" and not is_plain_jit(maker):
         return "jit"
-    return "scan" if interpreter.has_primitive(maker, {"scan"}) else None
+    return "scan" if has_primitive(maker, {"scan"}) else None
 
 
-def _held_earlier(term: compat.Atom, maker: Equation, graph: _Graph) -> str | None:
+def _held_earlier(term: compat.Atom, maker: Equation, graph: _Part) -> str | None:
     """The cause, if the backward pass makes `term` element by element from a result of a loop."""
     open_ends, seen = [maker], set[compat.Atom]()
     while open_ends:
         eqn = open_ends.pop()
-        if eqn.primitive.name in _CONTROL_FLOW or interpreter.has_primitive(
-            eqn, primitives.CONTRACTIONS
-        ):
+        if eqn.primitive.name in _CONTROL_FLOW or has_primitive(eqn, primitives.CONTRACTIONS):
             continue
-        for var in set(interpreter.variables(eqn.invars)) - seen:
+        for var in set(variables(eqn.invars)) - seen:
             seen.add(var)
             source = graph.makers.get(var)
-            if source and graph.is_backward(source) and _size(var) >= _size(term):
+            if source and graph.is_backward(source) and size_of(var) >= size_of(term):
                 if kind := _holder_kind(var, source):
                     change = "resharded" if eqn.primitive.name == "reshard" else "converted"
                     return _worded(change, eqn) if kind == "scan" else _worded(kind, source)
@@ -209,15 +213,7 @@ def _held_earlier(term: compat.Atom, maker: Equation, graph: _Graph) -> str | No
     return None
 
 
-def _size(atom: compat.Atom) -> int:
-    return atom.aval.size
-
-
-def _is_transposed(eqn: Equation) -> bool:
-    return "transpose(" in interpreter.scopes_of(eqn)
-
-
 def _worded(kind: str, eqn: Equation) -> str:
     name = eqn.params["name"].lstrip("_") if eqn.primitive.name == "jit" else eqn.primitive.name
-    line = interpreter.users_line(interpreter.lines_of(eqn))
+    line = scopes.line_of(eqn)
     return _CAUSES[kind].format(name=name, where=f" at {line}" if line else "")

@@ -1,7 +1,7 @@
 """`recompute`: a function that keeps few arrays for its backward pass, and holds no large one.
 
 The function is traced, and its jaxpr and each body in it get the same two changes. regions.py puts
-the large arrays into loops over tiles. segments.py then puts the equations into checkpoints.
+the large arrays into loops over tiles. checkpoints.py then puts the equations into checkpoints.
 """
 
 import dataclasses
@@ -15,11 +15,13 @@ import jax.numpy as jnp
 from jaxaccum.base import arguments, compat, nnx_objects
 from jaxaccum.base.compat import Equation, Jaxpr
 from jaxaccum.jaxpr import interpreter, primitives
-from jaxaccum.jaxpr.interpreter import Program, Scope, Values
+from jaxaccum.jaxpr.graph import Program, contains, is_plain_jit, size_of, variables
+from jaxaccum.jaxpr.interpreter import Outcome, Scope, Values
 from jaxaccum.passes.recompute import regions
 from jaxaccum.passes.recompute.checkpoints import run_in_segments
-from jaxaccum.passes.recompute.provenance import Sources, count_products, must_run_once
-from jaxaccum.passes.recompute.tile_loop import Piece, Region, Span
+from jaxaccum.passes.recompute.explanation import Explanation
+from jaxaccum.passes.recompute.provenance import Provenance, count_products, must_run_once
+from jaxaccum.passes.recompute.tile_loop import Piece, Region, Tiles
 from jaxaccum.passes.recompute.tile_rules import Cut, Tile
 
 P = ParamSpec("P")
@@ -62,7 +64,7 @@ def recompute(fn: Callable[P, R], *, tile_bytes: int = TILE_BYTES) -> Callable[P
     def run(call: Callable[[], Any]) -> Any:
         with compat.with_open_bodies():
             jaxpr, rebuild = interpreter.trace(call)
-            return rebuild(whole.run(jaxpr, []))
+            return rebuild(whole.run(jaxpr, [])[0])
 
     @wraps(fn, updated=())
     def recomputing(*args: P.args, **kwargs: P.kwargs) -> R:
@@ -73,108 +75,106 @@ def recompute(fn: Callable[P, R], *, tile_bytes: int = TILE_BYTES) -> Callable[P
     return recomputing
 
 
+def explained(fn: Callable[..., Any], *args: Any, tile_bytes: int = TILE_BYTES) -> Explanation:
+    """What `recompute` would decide for `fn` at these arrays or shapes."""
+
+    def decide(*args: Any) -> list[Explanation]:
+        with compat.with_open_bodies():
+            with AS_WRITTEN(True):
+                jaxpr, _ = interpreter.trace(lambda: fn(*args))
+            return _Pass(tile_bytes).run(jaxpr, [])[1]
+
+    return Explanation.of(jax.eval_shape(decide, *args))
+
+
 @dataclasses.dataclass(frozen=True)
 class _Pass:
     tile_bytes: int
     repeats: int = 1  # How often the loops around it run the jaxpr.
     has_segments: bool = True  # False where a checkpoint holds the whole jaxpr already.
 
-    def run(self, jaxpr: Jaxpr, inputs: Values) -> Values:
-        flatten = interpreter.opening(self._opens, _simplified)
-        flat = jax.make_jaxpr(lambda: interpreter.evaluate(jaxpr, inputs, flatten))()
-        scope, (equations, results) = Scope.of(flat, []), Program.of(flat)
-        equations = interpreter.split_off(equations, results, with_effects=True)[0]
-        sources = Sources.of(equations)
-        equations = [self._entered(eqn, sources) for eqn in equations]
-        equations = interpreter.split_off(equations, results, with_effects=True)[0]
-        equations = regions.tiled(Program(equations, results), self.tile_bytes)
-        if self.has_segments:
-            run_in_segments(Program(equations, results), scope, self.repeats)
-        else:
-            scope.run(equations)
-        return scope.read(results)
+    def run(self, jaxpr: Jaxpr, inputs: Values) -> Outcome:
+        return self._run_traced(partial(interpreter.evaluate, jaxpr, inputs, self._flattening))
 
-    def _run_traced(self, thunk: Callable[[], Values]) -> Values:
-        return self.run(jax.make_jaxpr(thunk)(), [])
+    @property
+    def _flattening(self) -> interpreter.Apply:
+        return interpreter.opening(self._opens, _simplified)
+
+    def _run_traced(self, flat_call: Callable[[], Values]) -> Outcome:
+        flat = jax.make_jaxpr(flat_call)()
+        scope, program = Scope.of(flat, []), Program.of(flat).pruned()
+        graph = Provenance(program)
+        entered = [self._entered(eqn, graph) for eqn in program.equations]
+        program = program._replace(equations=[eqn for eqn, _ in entered]).pruned()
+        program, decided = regions.tiled(program, self.tile_bytes)
+        if self.has_segments:
+            run_in_segments(program, scope, self.repeats)
+        else:
+            scope.run(program.equations)
+        return scope.read(program.results), [*(x for _, own in entered for x in own), *decided]
 
     def _is_large(self, atom: compat.Atom) -> bool:
         """Whether it would be in float32. A mask goes with scores of that type."""
-        return 4 * interpreter.size_of(atom) > self.tile_bytes
+        return 4 * size_of(atom) > self.tile_bytes
 
     def _opens(self, eqn: Equation) -> bool:
         """A checkpoint stays, unless it would part a large array from its readers or its maker."""
         if eqn.primitive.name != primitives.CHECKPOINT or must_run_once(eqn):
-            return interpreter.is_plain_jit(eqn)
+            return is_plain_jit(eqn)
         if count_products(eqn) < 2:
             return any(map(self._is_large, (*eqn.invars, *eqn.outvars)))
         shapes = {x.aval.shape for x in eqn.invars}
         return any(self._is_large(x) and x.aval.shape not in shapes for x in eqn.outvars)
 
-    def _entered(self, eqn: Equation, sources: Sources) -> Equation:
+    def _entered(self, eqn: Equation, graph: Provenance) -> tuple[Equation, list[Explanation]]:
         """`eqn`, with this pass run on its bodies."""
         name = eqn.primitive.name
         if name == "scan" and eqn.params["length"]:
-            return self._scan(eqn, sources)
-        if name == "slice" and eqn.outvars[0] in sources.early:
-            return _sliced_first(eqn, sources)
+            return self._scan(eqn, graph)
+        if name == "slice" and eqn.outvars[0] in graph.remade:
+            return _sliced_first(eqn, graph), []
         if name not in _ENTERED or not count_products(eqn):
-            return eqn
+            return eqn, []
         if name == primitives.CHECKPOINT:
-            return eqn if must_run_once(eqn) else self._checkpoint(eqn, sources)
-        if name == "shard_map":
-            return self._shard_map(eqn)
-        if (
-            name == "cond"
-            and not compat.COND_KEEPS_KEYS
-            and interpreter.contains(eqn, _reads_a_key)
-        ):
-            return eqn
+            return (eqn, []) if must_run_once(eqn) else self._checkpoint(eqn, graph)
+        if name == "cond" and not compat.COND_KEEPS_KEYS and contains(eqn, _reads_a_key):
+            return eqn, []
         # A `while` has no backward pass.
         inner = dataclasses.replace(self, has_segments=self.has_segments and name != "while")
-        return interpreter.with_bodies(
-            eqn, lambda x: interpreter.retraced(x, partial(inner.run, x))
-        )
+        return interpreter.entered(eqn, inner.run)
 
-    def _shard_map(self, eqn: Equation) -> Equation:
-        specs = {key: tuple(eqn.params[key]) for key in ("in_specs", "out_specs")}
-        body = eqn.params["jaxpr"]
-        mapped = interpreter.mapped_like(eqn, lambda *x: tuple(self.run(body, list(x))), **specs)
-        return interpreter.as_part(eqn, lambda x: list(mapped(*x)), eqn.invars, eqn.outvars)
-
-    def _checkpoint(self, eqn: Equation, sources: Sources) -> Equation:
-        """Takes in the early work for its operands, which would otherwise be kept."""
-        early = Program(sources.early_work(eqn.invars), eqn.invars)
+    def _checkpoint(self, eqn: Equation, graph: Provenance) -> tuple[Equation, list[Explanation]]:
+        """Remakes its operands inside, where they are not kept."""
+        remaking = Program(graph.remaking(eqn.invars), eqn.invars)
         inner = dataclasses.replace(self, has_segments=False)
 
         def body(values: Values) -> Values:
-            return interpreter.evaluate(eqn.params["jaxpr"], interpreter.run_segment(early, values))
+            operands = interpreter.run_segment(remaking, values)
+            return interpreter.evaluate(eqn.params["jaxpr"], operands, self._flattening)
 
         run = jax.checkpoint(
             lambda values: inner._run_traced(partial(body, values)),
             prevent_cse=eqn.params["prevent_cse"] is not False,
             policy=eqn.params["policy"],
         )
-        return interpreter.as_part(eqn, run, early.inputs, eqn.outvars)
+        return interpreter.as_part(eqn, run, remaking.inputs, eqn.outvars)
 
-    def _scan(self, eqn: Equation, sources: Sources) -> Equation:
-        """Takes in the early work for any large mask, and for its stacks a layer at a time."""
-        length, (constant_count, carry_count) = eqn.params["length"], compat.scan_counts(eqn)
-        constants, rest = eqn.invars[:constant_count], eqn.invars[constant_count:]
-        carried = rest[:carry_count]
-        stacks = [Piece(var, Cut(0, 0, length)) for var in rest[carry_count:]]
-        masks = filter(
-            sources.is_blown_up, filter(self._is_large, interpreter.variables(constants))
-        )
-        early, layer = Program(sources.early_work(list(masks)), constants), Region()
+    def _scan(self, eqn: Equation, graph: Provenance) -> tuple[Equation, list[Explanation]]:
+        """Remakes any large mask inside, and its stacks a layer at a time."""
+        length = eqn.params["length"]
+        constants, carried, stacked = interpreter.scan_operands(eqn, eqn.invars)
+        stacks = [Piece(var, Cut(0, 0, length)) for var in stacked]
+        masks = filter(graph.is_blown_up, filter(self._is_large, variables(constants)))
+        remaking, layer = Program(graph.remaking(list(masks)), constants), Region()
         for stack in stacks:
-            regions.pull(layer, stack, sources, sources.early.__contains__)
+            regions.pull(layer, stack, graph, graph.remade.__contains__)
         given = [stack for stack in stacks if stack not in layer.made]
-        read = [*carried, *early.inputs, *(piece.var for piece in (*given, *layer.inputs))]
-        inputs = list(dict.fromkeys(interpreter.variables(read)))
+        read = [*carried, *remaking.inputs, *(piece.var for piece in (*given, *layer.inputs))]
+        inputs = list(dict.fromkeys(variables(read)))
         inner = dataclasses.replace(self, repeats=self.repeats * length, has_segments=True)
 
-        def run(values: Values) -> Values:
-            scope, span = Scope(dict(zip(inputs, values))), Span(0, length, 1)
+        def run(values: Values) -> Outcome:
+            scope, layers = Scope(dict(zip(inputs, values))), Tiles(0, length, 1)
             whole = {piece: scope.values[piece.var] for piece in layer.inputs if not piece.cut}
             cut = {piece: piece.cut for piece in layer.inputs if piece.cut}
 
@@ -182,31 +182,27 @@ class _Pass:
                 made = layer.run(whole | dict(zip(cut, tiles)), Tile(position, 1))
                 own = dict(zip(given, entries))
                 entries = [own[x] if x in own else jnp.squeeze(made[x], 0) for x in stacks]
-                fixed = interpreter.run_segment(early, scope.read(early.inputs))
-                return interpreter.evaluate(eqn.params["jaxpr"], [*fixed, *carry, *entries])
+                fixed = interpreter.run_segment(remaking, scope.read(remaking.inputs))
+                operands = [*fixed, *carry, *entries]
+                return interpreter.evaluate(eqn.params["jaxpr"], operands, self._flattening)
 
-            def one_pass(carry: Values, scanned: Any) -> tuple[Values, Values]:
-                results = inner._run_traced(partial(body, carry, *scanned))
-                return results[:carry_count], results[carry_count:]
+            def one_pass(carry: Values, scanned: Any) -> tuple[Values, Outcome]:
+                results, decided = inner._run_traced(partial(body, carry, *scanned))
+                return results[: len(carry)], (results[len(carry) :], decided)
 
-            tiles = [span.stacked(scope.values[piece.var], own) for piece, own in cut.items()]
-            carry, results = jax.lax.scan(
-                one_pass,
-                scope.read(carried),
-                (span.starts, scope.read([stack.var for stack in given]), tiles),
-                reverse=eqn.params["reverse"],
-                unroll=eqn.params["unroll"],
+            tiles = [layers.stacked(scope.values[piece.var], own) for piece, own in cut.items()]
+            scanned = layers.starts, scope.read([stack.var for stack in given]), tiles
+            carry, (results, decided) = interpreter.scan_like(
+                eqn, one_pass, scope.read(carried), scanned
             )
-            return [*carry, *results]
+            return [*carry, *results], decided
 
         return interpreter.as_part(eqn, run, inputs, eqn.outvars)
 
 
 def _reads_a_key(eqn: Equation) -> bool:
     return any(
-        jax.dtypes.issubdtype(x.aval.dtype, jax.dtypes.prng_key)
-        for x in eqn.invars
-        if interpreter.size_of(x)
+        jax.dtypes.issubdtype(x.aval.dtype, jax.dtypes.prng_key) for x in eqn.invars if size_of(x)
     )
 
 
@@ -224,20 +220,20 @@ def _simplified(eqn: Equation, operands: Values) -> Values:
     return [jax.lax.index_in_dim(operands[0], index, axis, keepdims=False) for index in indices]
 
 
-def _sliced_first(eqn: Equation, sources: Sources) -> Equation:
-    """For one layer of a stack, does the early work on that layer alone."""
+def _sliced_first(eqn: Equation, graph: Provenance) -> Equation:
+    """For one layer of a stack, remakes that layer alone."""
     (old,), (new,) = eqn.invars, eqn.outvars
     layer, piece = Region(), Piece(new, Cut(0, 0, 1))
-    if new.aval.shape[:1] == (1,) and old in sources.early:
-        regions.pull(layer, piece, sources, sources.early.__contains__)
+    if new.aval.shape[:1] == (1,) and old in graph.remade:
+        regions.pull(layer, piece, graph, graph.remade.__contains__)
     if len(layer.steps) < 2:
         return eqn
 
-    def run(values: Values) -> Values:
+    def run(values: Values) -> Outcome:
         given = zip(layer.inputs, values)
         tiles = {
-            x: Span(0, 1, 1).stacked(value, x.cut)[0] if x.cut else value for x, value in given
+            x: Tiles(0, 1, 1).stacked(value, x.cut)[0] if x.cut else value for x, value in given
         }
-        return [layer.run(tiles, Tile(0, 1))[piece]]
+        return [layer.run(tiles, Tile(0, 1))[piece]], []
 
-    return interpreter.as_part(eqn, run, [x.var for x in layer.inputs], [new])
+    return interpreter.as_part(eqn, run, [x.var for x in layer.inputs], [new])[0]

@@ -14,8 +14,9 @@ from jax.extend import core
 
 from jaxaccum.base.compat import Equation
 from jaxaccum.jaxpr import interpreter, primitives
-from jaxaccum.jaxpr.interpreter import Program, Scope
-from jaxaccum.passes.recompute.provenance import Sources, count_products, must_run_once
+from jaxaccum.jaxpr.graph import Program, bytes_of, within
+from jaxaccum.jaxpr.interpreter import Scope
+from jaxaccum.passes.recompute.provenance import Provenance, count_products, must_run_once
 from jaxaccum.passes.recompute.tile_loop import KEPT
 
 _POLICY = jax.checkpoint_policies.save_only_these_names(KEPT)
@@ -23,11 +24,11 @@ _POLICY = jax.checkpoint_policies.save_only_these_names(KEPT)
 
 def run_in_segments(program: Program, scope: Scope, repeats: int) -> None:
     """Runs `program`, which the loops around it run so many times before the backward pass."""
-    sources = Sources.of(program.equations)
-    equations = [eqn for eqn in program.equations if sources.early.keys().isdisjoint(eqn.outvars)]
-    # Early work is done where it is used, so an equation reads what that work reads.
-    work = [Program([*sources.early_work(eqn.invars), eqn], ()) for eqn in equations]
-    last_work = Program(sources.early_work(program.results), program.results)
+    graph = Provenance(program)
+    equations = [eqn for eqn in program.equations if graph.remade.keys().isdisjoint(eqn.outvars)]
+    # An array is remade where it is used, so an equation reads what it is made from.
+    work = [Program([*graph.remaking(eqn.invars), eqn], ()) for eqn in equations]
+    last_work = Program(graph.remaking(program.results), program.results)
     last_read = {var: index for index, each in enumerate(work) for var in each.inputs}
     last_read.update(dict.fromkeys(last_work.inputs, len(work)))
     crossing = [repeats * size for size in _crossing_bytes(equations, last_read)]
@@ -72,10 +73,8 @@ def _own_bytes(eqn: Equation) -> float:
         **dict.fromkeys(primitives.ELEMENTWISE, 0.25),
         **dict.fromkeys(primitives.KEEPING_NOTHING | primitives.CALLS, 0),
     }
-    inner = interpreter.within(eqn)
-    return sum(
-        shares.get(x.primitive.name, 1) * sum(map(interpreter.bytes_of, x.outvars)) for x in inner
-    )
+    inner = within(eqn)
+    return sum(shares.get(x.primitive.name, 1) * sum(map(bytes_of, x.outvars)) for x in inner)
 
 
 def _crossing_bytes(equations: Sequence[Equation], last_read: dict[core.Var, int]) -> list[int]:
@@ -83,8 +82,8 @@ def _crossing_bytes(equations: Sequence[Equation], last_read: dict[core.Var, int
     changes = [0] * (len(equations) + 2)
     for index, eqn in enumerate(equations):
         for var in last_read.keys() & eqn.outvars:
-            changes[index + 1] += interpreter.bytes_of(var)
-            changes[last_read[var] + 1] -= interpreter.bytes_of(var)
+            changes[index + 1] += bytes_of(var)
+            changes[last_read[var] + 1] -= bytes_of(var)
     return list(itertools.accumulate(changes))
 
 
@@ -98,11 +97,17 @@ def _best_bounds(weights: list[float], crossing: list[int]) -> list[int]:
 
     budgets = (totals[-1] / 1.3**step for step in itertools.count())
     worth_trying = itertools.takewhile(lambda budget: budget > max(weights), budgets)
-    return min((_within(x, totals, crossing) for x in (*worth_trying, max(weights))), key=need)
+    return min(
+        (_shortest_path(x, totals, crossing) for x in (*worth_trying, max(weights))), key=need
+    )
 
 
-def _within(budget: float, totals: list[float], crossing: list[int]) -> list[int]:
-    """The bounds that the fewest bytes cross, if no segment may outweigh `budget`."""
+def _shortest_path(budget: float, totals: list[float], crossing: list[int]) -> list[int]:
+    """The bounds that the fewest bytes cross, if no segment may outweigh `budget`.
+
+    This is the shortest path from the first equation to the last, in steps of at most that weight.
+    A monotonic queue gives the cheapest start within reach, so it takes linear time.
+    """
     count = len(totals) - 1
     costs, previous = [0], [0]  # Of the best bounds that end at each position.
     starts = collections.deque([0])  # Those within reach, the cheapest first.

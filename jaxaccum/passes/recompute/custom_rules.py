@@ -12,8 +12,9 @@ from jax.extend import core
 
 from jaxaccum.base import compat, trees
 from jaxaccum.base.compat import Atom, Equation, Jaxpr
-from jaxaccum.jaxpr import interpreter, primitives
-from jaxaccum.jaxpr.interpreter import Program, Scope, Values
+from jaxaccum.jaxpr import interpreter, primitives, scopes
+from jaxaccum.jaxpr.graph import Program, bodies_of, is_plain_jit, split_off
+from jaxaccum.jaxpr.interpreter import Scope, Values
 from jaxaccum.passes.recompute import tile_rules
 from jaxaccum.passes.recompute.tile_rules import Cut, Cuts, Tile
 
@@ -42,7 +43,7 @@ class _CutJaxpr(NamedTuple):
         ends = [*body.invars[: len(of_inputs)], *body.constvars, *body.outvars]
         if not agrees(ends, [*of_inputs, *[None] * len(body.constvars), *of_results]):
             return None
-        for eqn in reversed(interpreter.split_off(body.eqns, body.outvars)[0]):
+        for eqn in reversed(split_off(body.eqns, body.outvars)[0]):
             cut = next(wanted[var] for var in eqn.outvars if var in wanted)
             found: Cuts | None = [None] * len(eqn.invars)
             if cut and eqn.primitive.name not in primitives.CUSTOM_RULES:
@@ -62,11 +63,11 @@ class _CutJaxpr(NamedTuple):
             if id(eqn) in self.calls:
                 return self.calls[id(eqn)].on_tile(operands, tile)
             if cut := self.wanted[eqn.outvars[0]]:
-                return tile_rules.on_tile(eqn, operands, cut, tile)
+                return tile_rules.on_tile(eqn, operands, {cut: tile})
             return interpreter.as_written(eqn, operands)
 
         scope, program = Scope.of(self.jaxpr, inputs), Program.of(self.jaxpr)
-        scope.run(interpreter.split_off(program.equations, program.results[results])[0], apply)
+        scope.run(split_off(program.equations, program.results[results])[0], apply)
         return scope.read(program.results[results])
 
 
@@ -83,7 +84,7 @@ class CustomCall(NamedTuple):
         if not is_plain or not all(trees.is_inexact(x.aval) for x in eqn.outvars):
             return None
         of_results: Cuts = [cut] * len(eqn.outvars)
-        if not (function := _CutJaxpr.of(interpreter.bodies_of(eqn)[0], of_results, [], 0)):
+        if not (function := _CutJaxpr.of(bodies_of(eqn)[0], of_results, [], 0)):
             return None
         # An operand that only the derivative reads is taken to lie like the result.
         inputs = zip(compat.open_jaxpr(function.jaxpr).invars, eqn.invars)
@@ -133,7 +134,7 @@ class CustomCall(NamedTuple):
     def _cut_rule(self) -> _CutJaxpr:
         call = self if self.rule else CustomCall.of(self.eqn, self.cut, 1)
         if call is None or call.rule is None:
-            line = interpreter.users_line(interpreter.lines_of(self.eqn))
+            line = scopes.line_of(self.eqn)
             raise ValueError(
                 "recompute cannot take a derivative of so high an order through the custom rule "
                 f"at {line}. Raise tile_bytes above the size of its arrays."
@@ -174,7 +175,7 @@ def _rule(eqn: Equation) -> Jaxpr:
 
 def _without_calls(jaxpr: Jaxpr) -> Jaxpr:
     apply = interpreter.opening(
-        lambda eqn: interpreter.is_plain_jit(eqn) or eqn.primitive.name == primitives.CHECKPOINT
+        lambda eqn: is_plain_jit(eqn) or eqn.primitive.name == primitives.CHECKPOINT
     )
     inputs = [var.aval for var in compat.open_jaxpr(jaxpr).invars]
     return jax.make_jaxpr(lambda inputs: interpreter.evaluate(jaxpr, inputs, apply))(inputs)

@@ -14,11 +14,12 @@ from jax.extend import core
 from jaxaccum.base import trees
 from jaxaccum.base.compat import Atom, Equation
 from jaxaccum.jaxpr import interpreter, primitives
-from jaxaccum.jaxpr.interpreter import Program, Scope, Values
+from jaxaccum.jaxpr.graph import Program, bytes_of
+from jaxaccum.jaxpr.interpreter import Outcome, Scope, Values
 from jaxaccum.passes.autocast.matmuls import with_derivative_of
 from jaxaccum.passes.recompute import tile_rules
 from jaxaccum.passes.recompute.custom_rules import CustomCall
-from jaxaccum.passes.recompute.provenance import Sources
+from jaxaccum.passes.recompute.provenance import Provenance
 from jaxaccum.passes.recompute.tile_rules import Cut, Cuts, Tile
 
 KEPT = "jaxaccum_kept"  # Names a loop's results that are too small to be worth computing again.
@@ -34,14 +35,16 @@ class Piece(NamedTuple):
     cut: Cut | None
 
 
-class Step(NamedTuple):
+class CutEquation(NamedTuple):
+    """An equation as a region has it."""
+
     eqn: Equation
-    cut: Cut
+    cut: Cut  # That of its results.
     operand_cuts: Cuts
-    custom: CustomCall | None = None
+    custom: CustomCall | None = None  # If it has a derivative of its own.
 
     @classmethod
-    def of(cls, eqn: Equation, cut: Cut) -> "Step | None":
+    def of(cls, eqn: Equation, cut: Cut) -> "CutEquation | None":
         """None if the results of `eqn` cannot be made in such tiles."""
         if eqn.primitive.name in primitives.CUSTOM_RULES:
             custom = CustomCall.of(eqn, cut)
@@ -53,7 +56,7 @@ class Step(NamedTuple):
         with interpreter.located_at(self.eqn), self.eqn.ctx.manager:
             if self.custom:
                 return self.custom.on_tile(operands, tile)
-            return tile_rules.on_tile(self.eqn, operands, self.cut, tile)
+            return tile_rules.on_tile(self.eqn, operands, {self.cut: tile})
 
     @property
     def operands(self) -> list[Piece]:
@@ -67,12 +70,12 @@ class Step(NamedTuple):
 
 @dataclasses.dataclass
 class Region:
-    """Steps in an order in which they can run on a tile."""
+    """Equations in an order in which they can run on a tile."""
 
-    steps: list[Step] = dataclasses.field(default_factory=list)
+    steps: list[CutEquation] = dataclasses.field(default_factory=list)
     made: set[Piece] = dataclasses.field(default_factory=set)
 
-    def add(self, step: Step) -> None:
+    def add(self, step: CutEquation) -> None:
         self.steps.append(step)
         self.made.update(step.results)
 
@@ -103,7 +106,7 @@ class Region:
         return values
 
 
-class Span(NamedTuple):
+class Tiles(NamedTuple):
     """So many tiles of one size, side by side."""
 
     start: int
@@ -137,7 +140,7 @@ def _regrouped(x: jax.Array, axis: int, count: int, sizes: tuple[int, ...], mesh
     return jax.lax.reshape(x, shape, out_sharding=sharding)
 
 
-def _joined(stacks: list[jax.Array], cut: Any) -> jax.Array:
+def _from_tiles(stacks: list[jax.Array], cut: Any) -> jax.Array:
     """The whole array, from the stacked tiles of each span."""
     if cut.axis is None:
         terms = jnp.concatenate(stacks)
@@ -155,18 +158,18 @@ def as_loop(
     like: Equation,
     region: Region,
     exits: list[Piece],
-    sources: Sources,
+    graph: Provenance,
     tile_bytes: int,
-    tiled: Callable[[Program, int], list[Equation]],
+    tiled: Callable[[Program, int], tuple[Program, object]],
 ) -> Equation:
     """An equation that computes `exits`. Where one position is too much, its tile is `tiled`."""
-    views = {var: _view_of(var, sources) for var, cut in region.inputs if not cut}
+    views = {var: _view_of(var, graph) for var, cut in region.inputs if not cut}
     given = (view.source if not cut and (view := views[x]) else x for x, cut in region.inputs)
     inputs = list(dict.fromkeys(given))
     most = _most_positions(region, tile_bytes)
-    cut_bytes = sum(interpreter.bytes_of(var) for var, cut in region.inputs if cut)
+    cut_bytes = sum(bytes_of(var) for var, cut in region.inputs if cut)
 
-    def on_span(span: Span, wanted: list[Piece], whole: dict[core.Var, jax.Array]) -> Values:
+    def on_span(span: Tiles, wanted: list[Piece], whole: dict[core.Var, jax.Array]) -> Values:
         part = region.needed_for(wanted)
         readers = {var: view.reader(whole[view.source]) for var, view in views.items() if view}
 
@@ -180,7 +183,7 @@ def as_loop(
         def in_smaller_tiles(start: jax.Array, tiles: Values) -> Values:
             jaxpr = jax.make_jaxpr(lambda: one_tile(start, tiles))()
             scope, program = Scope.of(jaxpr, []), Program.of(jaxpr)
-            scope.run(tiled(program, tile_bytes))
+            scope.run(tiled(program, tile_bytes)[0].equations)
             return scope.read(program.results)
 
         # A real loop keeps XLA from reusing the forward pass's arrays.
@@ -188,7 +191,7 @@ def as_loop(
         stacks = [span.stacked(whole[var], cut) for var, cut in part.inputs if cut]
         return jax.lax.map(lambda x: run(*x), (span.starts, stacks))
 
-    def run_loops(values: Values) -> Values:
+    def run_loops(values: Values) -> Outcome:
         stacks: dict[Piece, Values] = {piece: [] for piece in exits}
         # Slices give the exits different positions. Between two bounds, the same ones are wanted.
         ranges = {piece: (cut.start, cut.stop) for piece in exits if (cut := piece.cut)}
@@ -197,33 +200,33 @@ def as_loop(
             for span in _spans(start, stop, max(most, 1)) if wanted else ():
                 for piece, stack in zip(wanted, on_span(span, wanted, dict(zip(inputs, values)))):
                     stacks[piece].append(stack)
-        results = [_joined(stacks[piece], piece.cut) for piece in exits]
-        is_slight = sum(interpreter.bytes_of(piece.var) for piece in exits) * 16 < cut_bytes
-        return checkpoint_name(results, KEPT) if is_slight else results
+        results = [_from_tiles(stacks[piece], piece.cut) for piece in exits]
+        is_slight = sum(bytes_of(piece.var) for piece in exits) * 16 < cut_bytes
+        return checkpoint_name(results, KEPT) if is_slight else results, []
 
-    return interpreter.as_part(like, run_loops, inputs, [piece.var for piece in exits])
+    return interpreter.as_part(like, run_loops, inputs, [piece.var for piece in exits])[0]
 
 
 def _most_positions(region: Region, tile_bytes: int) -> int:
     """How many positions a tile may have. It is 0 if even one is too large."""
     steps = [step for step in region.steps if step.cut.axis is not None]
-    sizes = [sum(map(interpreter.bytes_of, x.eqn.outvars)) / x.cut.length for x in steps]
+    sizes = [sum(map(bytes_of, x.eqn.outvars)) / x.cut.length for x in steps]
     names = (step.eqn.primitive.name for step in steps)
     kept = sum(size for size, name in zip(sizes, names) if name not in primitives.KEEPING_NOTHING)
     most = int(tile_bytes / max(sizes))
     return most and max(min(most, int(_ARRAYS_PER_TILE * tile_bytes / max(kept, 1))), 1)
 
 
-def _spans(start: int, stop: int, most: int) -> list[Span]:
+def _spans(start: int, stop: int, most: int) -> list[Tiles]:
     """A shorter last tile is compiled apart, so a size that leaves none is worth a few tiles."""
     length = stop - start
     most = min(most, length)
     if size := next((x for x in range(most, most * 2 // 3, -1) if length % x == 0), None):
-        return [Span(start, length // size, size)]
+        return [Tiles(start, length // size, size)]
     size = math.ceil(length / math.ceil(length / most))
     size = min(math.ceil(size / 8) * 8, most)  # Matrix units want multiples of 8.
     tiles, rest = divmod(length, size)
-    return [Span(start, tiles, size), Span(stop - rest, 1, rest)][: 1 + bool(rest)]
+    return [Tiles(start, tiles, size), Tiles(stop - rest, 1, rest)][: 1 + bool(rest)]
 
 
 class _View(NamedTuple):
@@ -255,14 +258,12 @@ class _View(NamedTuple):
         return x
 
 
-def _view_of(var: Atom, sources: Sources) -> _View | None:
+def _view_of(var: Atom, graph: Provenance) -> _View | None:
     if not trees.is_inexact(var.aval) or (not var.aval.ndim and var.aval.dtype.itemsize >= 4):
         return None
-    source: Atom = var
-    equations: list[Equation] = []
-    while (eqn := sources.makers.get(source)) is not None and eqn.primitive.name in _VIEWS:
-        operand = eqn.invars[0]
-        if source not in sources.early or not trees.is_inexact(operand.aval):
+    source, equations = graph.before(var, _VIEWS if var in graph.remade else ())
+    for index, eqn in reversed(list(enumerate(equations))):
+        if not trees.is_inexact(eqn.invars[0].aval):
+            source, equations = eqn.outvars[0], equations[index + 1 :]
             break
-        source, equations = operand, [eqn, *equations]
     return _View(source, equations) if equations or var.aval.dtype.itemsize < 4 else None

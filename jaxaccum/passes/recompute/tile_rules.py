@@ -17,6 +17,7 @@ from jax.extend import random as jax_random
 from jaxaccum.base import compat, trees
 from jaxaccum.base.compat import Atom, Equation
 from jaxaccum.jaxpr import interpreter, primitives
+from jaxaccum.jaxpr.graph import size_of
 from jaxaccum.jaxpr.interpreter import Values
 
 
@@ -38,16 +39,10 @@ class Cut(NamedTuple):
     def length(self) -> int:
         return self.stop - self.start
 
-    def replacing(self, sizes: Sequence[int], size: int) -> tuple[int, ...]:
-        return tuple(size if axis == self.axis else x for axis, x in enumerate(sizes))
-
 
 class Tile(NamedTuple):
-    start: jax.Array | int
-    size: int
-
-    def shape(self, whole: Sequence[int], cut: Cut) -> tuple[int, ...]:
-        return cut.replacing(whole, cut.outer * self.size * cut.inner)
+    start: jax.Array | int  # Its first position.
+    size: int  # Its number of positions.
 
     def indices(self, cut: Cut) -> jax.Array:
         """Where its entries stand along the whole axis."""
@@ -57,94 +52,61 @@ class Tile(NamedTuple):
 
 
 Cuts = list[Cut | None]  # One for each operand. None is an operand that is needed whole.
+Window = dict[Cut, Tile]  # The part of a result that is wanted, along one axis or several.
+Axes = list[int | None] | None
+
+
+def _resized(sizes: Sequence[int], window: Window) -> tuple[int, ...]:
+    new = {cut.axis: cut.outer * tile.size * cut.inner for cut, tile in window.items()}
+    return tuple(new.get(axis, size) for axis, size in enumerate(sizes))
+
+
+def _as_it_is(eqn: Equation, operands: Values, window: Window) -> Values:
+    return interpreter.as_written(eqn, operands)
+
+
+def _along_any_axis(eqn: Equation, cut: Cut) -> Cuts:
+    return [cut._replace(axis=axis) for axis in range(len(_shape(eqn.outvars[0])))]
+
+
+class Rule(NamedTuple):
+    backwards: Callable[[Equation, Cut], Cuts | None]  # From the results' cut to the operands'.
+    run: Callable[[Equation, Values, Window], Values] = _as_it_is  # On the operands' tiles.
+    forwards: Callable[[Equation, Cut], Cuts] = _along_any_axis  # What the results' cut might be.
+    # Whether each tile of the first operand, cut along that axis, gives one term of the result.
+    sums_over: Callable[[Equation, int | None], bool] = lambda eqn, axis: False
 
 
 def operand_cuts(eqn: Equation, cut: Cut) -> Cuts | None:
     """The operands' cuts if the results have this one, or None if they cannot have it."""
-    name = eqn.primitive.name
-    cuts: Cuts | None
-    if not all(interpreter.size_of(x) for x in (*eqn.invars, *eqn.outvars)) or cut.axis is None:
+    if eqn.primitive.name not in RULES or not all(map(size_of, eqn.invars)):
         return None
-    if name == "reshape":
-        old = None if eqn.params["dimensions"] else _reshaped(cut, eqn.outvars[0], eqn.invars[0])
-        cuts = [old] if old else None
-    elif name == "slice":
-        cuts = _unsliced(eqn, cut, cut.axis)
-    else:
-        axes = operand_axes(eqn, cut.axis) if has_rule(eqn) else None
-        cuts = None if axes is None else [None if x is None else cut._replace(axis=x) for x in axes]
-    if cuts is None or not all(can_have(x, cut) for x in eqn.outvars):
+    if not all(can_have(x, cut) for x in eqn.outvars):
         return None
-    return cuts if all(can_have(x, own) for x, own in zip(eqn.invars, cuts) if own) else None
-
-
-def has_rule(eqn: Equation) -> bool:
-    return eqn.primitive.name in _RULES
-
-
-def operand_axes(eqn: Equation, axis: int) -> list[int | None] | None:
-    return _RULES[eqn.primitive.name](eqn, axis)
+    cuts = RULES[eqn.primitive.name].backwards(eqn, cut)
+    return cuts if all(can_have(x, own) for x, own in zip(eqn.invars, cuts or ()) if own) else None
 
 
 def result_cuts(eqn: Equation, cut: Cut) -> list[Cut]:
     """The cuts that the results might have, if an operand has this one."""
-    name, old, new = eqn.primitive.name, eqn.invars[0], eqn.outvars[0]
-    candidates: Cuts
-    if not interpreter.size_of(new):
-        return []
-    if name == "reshape":
-        candidates = [_reshaped(cut, old, new)]
-    elif name == "slice" and _shape(old)[cut.axis] != _shape(new)[cut.axis]:
-        start, stop = (eqn.params[key][cut.axis] for key in ("start_indices", "limit_indices"))
-        candidates = [cut._replace(start=cut.start + start, stop=cut.start + stop)]
-    else:
-        candidates = [cut._replace(axis=axis) for axis in range(len(_shape(new)))]
-    return [x for x in candidates if x and can_have(new, x)]
+    rule = RULES.get(eqn.primitive.name)
+    candidates = (rule.forwards if rule else _along_any_axis)(eqn, cut)
+    return [x for x in candidates if x and can_have(eqn.outvars[0], x)]
 
 
 def sums_over(eqn: Equation, cuts: Cuts) -> bool:
     """Whether the result is a sum of one term from each tile, if the operands are cut so."""
-    name, (cut, *others) = eqn.primitive.name, cuts
-    if not cut or any(others):
-        return False
-    if name == "gather":  # As in `logits[arange(n), labels]`, where each entry is in one tile.
-        numbers = eqn.params["dimension_numbers"]
-        is_indexed = cut.axis in {*numbers.start_index_map} & {*numbers.collapsed_slice_dims}
-        return is_indexed and trees.is_inexact(eqn.outvars[0].aval)
-    return name == "reduce_sum" and cut.axis in eqn.params["axes"]
+    rule, (cut, *others) = RULES.get(eqn.primitive.name), cuts
+    return bool(rule and cut and not any(others) and rule.sums_over(eqn, cut.axis))
 
 
-def on_tile(eqn: Equation, operands: Values, cut: Cut, tile: Tile) -> Values:
+def on_tile(eqn: Equation, operands: Values, window: Window) -> Values:
     """One tile of the results, from that of each operand that is cut."""
-    name, params, result = eqn.primitive.name, dict(eqn.params), eqn.outvars[0].aval
-    shape = tile.shape(result.shape, cut)
-    if name == "gather" and cut.axis is None:
-        return [_picked_from_tile(eqn, *operands, cut=cut, tile=tile)]
-    if name == "random_bits":
-        return [_random_bits(eqn, operands[0], cut, tile)]
-    if name == "iota" and params["dimension"] == cut.axis:
-        indices, sharding = tile.indices(cut).astype(result.dtype), _explicit_sharding(result)
-        return [
-            jax.lax.broadcast_in_dim(indices, shape, [params["dimension"]], out_sharding=sharding)
-        ]
-    if name in ("iota", "broadcast_in_dim"):
-        params["shape"] = shape
-    elif name == "reshape":
-        params.update(new_sizes=shape, sharding=_explicit_sharding(result))
-    elif name == "slice":
-        params["start_indices"] = cut.replacing(params["start_indices"], 0)
-        params["limit_indices"] = tile.shape(params["limit_indices"], cut)
-    elif name in primitives.SELECTING:
-        sizes = zip(params["slice_sizes"], _shape(eqn.invars[0]), jnp.shape(operands[0]))
-        params["slice_sizes"] = tuple(new if size == old else size for size, old, new in sizes)
-    if name == "dynamic_slice" and not compat.CLAMPS_NESTED_SLICES:
-        bounds = zip(operands[1:], jnp.shape(operands[0]), params["slice_sizes"])
-        operands = [operands[0], *(jnp.clip(x, 0, whole - size) for x, whole, size in bounds)]
-    return interpreter.as_written(eqn.replace(params=params), operands)
+    return RULES[eqn.primitive.name].run(eqn, operands, window)
 
 
 def _shape(atom: Atom) -> Any:
-    return atom.aval.shape if interpreter.size_of(atom) else ()
+    return atom.aval.shape if size_of(atom) else ()
 
 
 def _explicit_sharding(aval: Any) -> Any:
@@ -171,22 +133,39 @@ def _reshaped(cut: Cut, old: Atom, new: Atom) -> Cut | None:
     return None
 
 
-def _unsliced(eqn: Equation, cut: Cut, axis: int) -> Cuts | None:
+def _before_reshape(eqn: Equation, cut: Cut) -> Cuts | None:
+    old = None if eqn.params["dimensions"] else _reshaped(cut, eqn.outvars[0], eqn.invars[0])
+    return [old] if old else None
+
+
+def _before_slice(eqn: Equation, cut: Any) -> Cuts | None:
     """A slice along the cut, such as `logits[:, :-1]`, leaves fewer of the same positions."""
-    size, strides = _shape(eqn.invars[0])[axis], eqn.params["strides"]
-    if strides and strides[axis] != 1:
+    size, strides = _shape(eqn.invars[0])[cut.axis], eqn.params["strides"]
+    if strides and strides[cut.axis] != 1:
         return None
-    if size == _shape(eqn.outvars[0])[axis]:
+    if size == _shape(eqn.outvars[0])[cut.axis]:
         return [cut]
-    start = cut.start - eqn.params["start_indices"][axis]
+    start = cut.start - eqn.params["start_indices"][cut.axis]
     return [cut._replace(start=start, stop=start + size)] if cut.outer == cut.inner == 1 else None
 
 
-# A rule takes an axis of the result, and gives the one that goes with it in each operand.
-Axes = list[int | None] | None
+def _after_slice(eqn: Equation, cut: Cut) -> Cuts:
+    start, stop = (eqn.params[key][cut.axis] for key in ("start_indices", "limit_indices"))
+    is_whole = stop - start == _shape(eqn.invars[0])[cut.axis]
+    return [cut if is_whole else cut._replace(start=cut.start + start, stop=cut.start + stop)]
 
 
-def _others(atom: Atom, *taken: Sequence[int]) -> list[int]:
+def _by_axes(axes_for: Callable[[Equation, int], Axes], **more: Any) -> Rule:
+    """Most rules take an axis of the result, and give the one that goes with it in each operand."""
+
+    def backwards(eqn: Equation, cut: Any) -> Cuts | None:
+        axes = axes_for(eqn, cut.axis)
+        return None if axes is None else [None if x is None else cut._replace(axis=x) for x in axes]
+
+    return Rule(backwards, **more)
+
+
+def _others(atom: Atom, *taken: Any) -> list[int]:
     return [axis for axis in range(atom.aval.ndim) if not any(axis in x for x in taken)]
 
 
@@ -195,13 +174,16 @@ def _elementwise(eqn: Equation, axis: int) -> Axes:
     return [axis if _shape(x)[axis : axis + 1] == (size,) else None for x in eqn.invars]
 
 
-def _unless(involved: Callable[[dict[str, Any], int], object]) -> Callable[[Equation, int], Axes]:
+def _unless(involved: Callable[[dict[str, Any], int], object]) -> Rule:
     """The rule of a primitive that works along some axes, and keeps the others as they are."""
-    return lambda eqn, axis: None if involved(eqn.params, axis) else _elementwise(eqn, axis)
+    return _by_axes(lambda eqn, x: None if involved(eqn.params, x) else _elementwise(eqn, x))
 
 
-def _without(eqn: Equation, axis: int, dropped: Sequence[int]) -> Axes:
-    return [_others(eqn.invars[0], dropped)[axis]]
+def _without(dropped: str, **more: Any) -> Rule:
+    """The rule of a primitive that takes away the axes in that parameter."""
+    return _by_axes(
+        lambda eqn, x: [_others(eqn.invars[0], np.ravel(eqn.params[dropped]))[x]], **more
+    )
 
 
 def _bitcast(eqn: Equation, axis: int) -> Axes:
@@ -271,35 +253,57 @@ def _draw(eqn: Equation, axis: int) -> Axes:
     return [axis if axis < key.ndim else None]
 
 
-_RULES: dict[str, Callable[[Equation, int], Axes]] = {
-    **dict.fromkeys(primitives.ELEMENTWISE, _elementwise),
-    **dict.fromkeys(primitives.REDUCTIONS, lambda eqn, x: _without(eqn, x, eqn.params["axes"])),
-    **dict.fromkeys(primitives.CUMULATIVE, _unless(lambda params, x: x == params["axis"])),
-    **dict.fromkeys(primitives.POOLING, _unless(_pools)),
-    "bitcast_convert_type": _bitcast,
-    "broadcast_in_dim": _broadcast,
-    "concatenate": _unless(lambda params, axis: axis == params["dimension"]),
-    "conv_general_dilated": _convolution,
-    "dot_general": _product,
-    "dynamic_slice": _dynamic_slice,
-    "gather": _gather,
-    "iota": lambda eqn, axis: [],
-    "pad": _unless(lambda params, axis: any(params["padding_config"][axis])),
-    "random_bits": _draw,
-    "rev": _unless(lambda params, axis: axis in params["dimensions"]),
-    "sort": _unless(lambda params, axis: axis == params["dimension"]),
-    "split": _unless(lambda params, axis: axis == params["axis"]),
-    "squeeze": lambda eqn, axis: _without(eqn, axis, eqn.params["dimensions"]),
-    "stack": _stack,
-    "tile": _unless(lambda params, axis: params["reps"][axis] != 1),
-    "top_k": lambda eqn, axis: None if axis == compat.top_k_axis(eqn) else [axis],
-    "transpose": lambda eqn, axis: [eqn.params["permutation"][axis]],
-    "unstack": lambda eqn, axis: _without(eqn, axis, [eqn.params["axis"]]),
-}
+def _run_with(eqn: Equation, operands: Values, **params: Any) -> Values:
+    return interpreter.as_written(eqn.replace(params=eqn.params | params), operands)
+
+
+def _run_broadcast(eqn: Equation, operands: Values, window: Window) -> Values:
+    return _run_with(eqn, operands, shape=_resized(eqn.params["shape"], window))
+
+
+def _run_iota(eqn: Equation, operands: Values, window: Window) -> Values:
+    result, axis = eqn.outvars[0].aval, eqn.params["dimension"]
+    if not (cut := next((x for x in window if x.axis == axis), None)):
+        return _run_broadcast(eqn, operands, window)
+    indices, shape = window[cut].indices(cut).astype(result.dtype), _resized(result.shape, window)
+    return [
+        jax.lax.broadcast_in_dim(indices, shape, [axis], out_sharding=_explicit_sharding(result))
+    ]
+
+
+def _run_reshape(eqn: Equation, operands: Values, window: Window) -> Values:
+    result = eqn.outvars[0].aval
+    sizes = _resized(result.shape, window)
+    return _run_with(eqn, operands, new_sizes=sizes, sharding=_explicit_sharding(result))
+
+
+def _run_slice(eqn: Equation, operands: Values, window: Window) -> Values:
+    axes = {cut.axis for cut in window}
+    starts = tuple(x * (axis not in axes) for axis, x in enumerate(eqn.params["start_indices"]))
+    limits = _resized(eqn.params["limit_indices"], window)
+    return _run_with(eqn, operands, start_indices=starts, limit_indices=limits)
+
+
+def _run_selection(eqn: Equation, operands: Values, window: Window) -> Values:
+    if sums := [(cut, tile) for cut, tile in window.items() if cut.axis is None]:
+        return [_picked_from_tile(eqn, operands, *sums[0])]
+    each = zip(eqn.params["slice_sizes"], _shape(eqn.invars[0]), jnp.shape(operands[0]))
+    sizes = tuple(new if size == old else size for size, old, new in each)
+    if eqn.primitive.name == "dynamic_slice" and not compat.CLAMPS_NESTED_SLICES:
+        bounds = zip(operands[1:], jnp.shape(operands[0]), sizes)
+        operands = [operands[0], *(jnp.clip(x, 0, whole - size) for x, whole, size in bounds)]
+    return _run_with(eqn, operands, slice_sizes=sizes)
+
+
+def _is_indexed(eqn: Equation, axis: int | None) -> bool:
+    """As in `logits[arange(n), labels]`, where each entry is in one tile."""
+    numbers = eqn.params["dimension_numbers"]
+    is_indexed = axis in {*numbers.start_index_map} & {*numbers.collapsed_slice_dims}
+    return is_indexed and trees.is_inexact(eqn.outvars[0].aval)
 
 
 @jax.numpy_dtype_promotion("standard")
-def _picked_from_tile(eqn: Equation, *operands: jax.Array, cut: Cut, tile: Tile) -> jax.Array:
+def _picked_from_tile(eqn: Equation, operands: Values, cut: Cut, tile: Tile) -> jax.Array:
     """The entries of a gather that lie in this tile, and zeros for the others."""
     (part, indices), numbers = operands, eqn.params["dimension_numbers"]
     sizes = enumerate(zip(part.shape, _shape(eqn.invars[0])))
@@ -312,17 +316,16 @@ def _picked_from_tile(eqn: Equation, *operands: jax.Array, cut: Cut, tile: Tile)
     position -= tile.start - cut.start
     # An index out of bounds stays so, in the tile at that end.
     own = (outer * tile.size + position) * cut.inner + inner + (given - nearest)
-    params = eqn.params | {"unique_indices": False, "indices_are_sorted": False}
     is_here = (position >= 0) & (position < tile.size)
     indices = indices.at[..., column].set(jnp.where(is_here, own, 0))
-    (picked,) = interpreter.as_written(eqn.replace(params=params), [part, indices])
+    (picked,) = _run_with(eqn, [part, indices], unique_indices=False, indices_are_sorted=False)
     return jnp.where(jnp.expand_dims(is_here, numbers.offset_dims), picked, 0)
 
 
-def _random_bits(eqn: Equation, key: jax.Array, cut: Cut, tile: Tile) -> jax.Array:
+def _run_draw(eqn: Equation, operands: Values, window: Window) -> Values:
     """Each number is a hash of the key and of its own 64-bit index in the flattened array."""
-    result = eqn.outvars[0].aval
-    shape = tile.shape(result.shape, cut)
+    result, (key,), ((cut, tile),) = eqn.outvars[0].aval, operands, window.items()
+    shape = _resized(result.shape, window)
     high = low = jnp.zeros((), jnp.uint32)
     for axis in range(key.ndim, result.ndim):
         stride = np.uint64(math.prod(result.shape[axis + 1 :]))
@@ -337,4 +340,36 @@ def _random_bits(eqn: Equation, key: jax.Array, cut: Cut, tile: Tile) -> jax.Arr
     operands = [jnp.broadcast_to(x, shape) for x in (*words, high, low)]
     axes = frozenset().union(*map(compat.varying_axes, operands))
     first, second = jax_random.threefry2x32_p.bind(*(compat.vary(x, axes) for x in operands))
-    return (first ^ second).astype(result.dtype)
+    return [(first ^ second).astype(result.dtype)]
+
+
+RULES: dict[str, Rule] = {
+    **dict.fromkeys(primitives.ELEMENTWISE, _by_axes(_elementwise)),
+    **dict.fromkeys(primitives.REDUCTIONS, _without("axes")),
+    **dict.fromkeys(primitives.CUMULATIVE, _unless(lambda params, x: x == params["axis"])),
+    **dict.fromkeys(primitives.POOLING, _unless(_pools)),
+    "bitcast_convert_type": _by_axes(_bitcast),
+    "broadcast_in_dim": _by_axes(_broadcast, run=_run_broadcast),
+    "concatenate": _unless(lambda params, axis: axis == params["dimension"]),
+    "conv_general_dilated": _by_axes(_convolution),
+    "dot_general": _by_axes(_product),
+    "dynamic_slice": _by_axes(_dynamic_slice, run=_run_selection),
+    "gather": _by_axes(_gather, run=_run_selection, sums_over=_is_indexed),
+    "iota": _by_axes(lambda eqn, axis: [], run=_run_iota),
+    "pad": _unless(lambda params, axis: any(params["padding_config"][axis])),
+    "random_bits": _by_axes(_draw, run=_run_draw),
+    "reduce_sum": _without("axes", sums_over=lambda eqn, axis: axis in eqn.params["axes"]),
+    "reshape": Rule(
+        _before_reshape, _run_reshape, lambda eqn, x: [_reshaped(x, eqn.invars[0], eqn.outvars[0])]
+    ),
+    "rev": _unless(lambda params, axis: axis in params["dimensions"]),
+    "slice": Rule(_before_slice, _run_slice, _after_slice),
+    "sort": _unless(lambda params, axis: axis == params["dimension"]),
+    "split": _unless(lambda params, axis: axis == params["axis"]),
+    "squeeze": _without("dimensions"),
+    "stack": _by_axes(_stack),
+    "tile": _unless(lambda params, axis: params["reps"][axis] != 1),
+    "top_k": _by_axes(lambda eqn, axis: None if axis == compat.top_k_axis(eqn) else [axis]),
+    "transpose": _by_axes(lambda eqn, axis: [eqn.params["permutation"][axis]]),
+    "unstack": _without("axis"),
+}
