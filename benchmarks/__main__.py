@@ -11,6 +11,7 @@ GROUPS = [
     "transform",
     "fusing",
     "recomputing",
+    "attention",
     "compilation",
     "precision",
     "bfloat16",

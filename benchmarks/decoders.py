@@ -42,9 +42,9 @@ class Decoder:
     tokens: int = 2048
 
     @property
-    def params(self) -> Tree:
+    def _shapes(self) -> dict[str, tuple[int, int]]:
         width, inner = self.width, self.inner
-        shapes = {
+        return {
             "gains": (2, width),
             "qkv": (width, 3 * width),
             "out": (width, width),
@@ -52,6 +52,10 @@ class Decoder:
             "up": (width, inner),
             "down": (inner, width),
         }
+
+    @property
+    def params(self) -> Tree:
+        shapes = self._shapes
         stack = (self.depth,) if self.scanned else ()
         block: Tree = {
             name: jax.ShapeDtypeStruct(stack + s, self.dtype) for name, s in shapes.items()
@@ -61,7 +65,7 @@ class Decoder:
             factors = (rows, self.lora_rank), (self.lora_rank, columns)
             block[f"lora_{name}"] = [jax.ShapeDtypeStruct(stack + s, jnp.float32) for s in factors]
         return {
-            "embedding": jax.ShapeDtypeStruct((self.vocabulary, width), self.dtype),
+            "embedding": jax.ShapeDtypeStruct((self.vocabulary, self.width), self.dtype),
             "blocks": block if self.scanned else [block] * self.depth,
         }
 
@@ -113,9 +117,17 @@ class Decoder:
         losses = optax.softmax_cross_entropy_with_integer_labels(logits, labels)
         return jnp.sum(losses * mask) / mask.sum()
 
-    def _normalised(self, x: jax.Array, gain: jax.Array) -> jax.Array:
+    def _normalised(self, x: jax.Array, gain: jax.Array | int) -> jax.Array:
         mean_square = jnp.mean(x * x, -1, keepdims=True)
         return (x * jax.lax.rsqrt(mean_square + 1e-5) * gain).astype(self.half)
+
+    def _attention(self, heads: jax.Array) -> jax.Array:
+        queries, keys, values = jnp.moveaxis(
+            heads.reshape(*heads.shape[:2], 3, -1, HEAD_WIDTH), 2, 0
+        )
+        scores = jnp.einsum("bqhd,bkhd->bhqk", queries, keys).astype(jnp.float32)
+        scores = jnp.where(jnp.tri(self.tokens, dtype=bool), scores / HEAD_WIDTH**0.5, -1e9)
+        return jnp.einsum("bhqk,bkhd->bqhd", jax.nn.softmax(scores).astype(self.half), values)
 
     def _block(self, x: jax.Array, layer: Tree) -> jax.Array:
         def project(x: jax.Array, name: str) -> jax.Array:
@@ -126,13 +138,48 @@ class Decoder:
             return y
 
         heads = project(self._normalised(x, layer["gains"][0]), "qkv")
-        queries, keys, values = jnp.moveaxis(heads.reshape(*x.shape[:2], 3, -1, HEAD_WIDTH), 2, 0)
-        scores = jnp.einsum("bqhd,bkhd->bhqk", queries, keys).astype(jnp.float32)
-        scores = jnp.where(jnp.tri(self.tokens, dtype=bool), scores / HEAD_WIDTH**0.5, -1e9)
-        mixed = jnp.einsum("bhqk,bkhd->bqhd", jax.nn.softmax(scores).astype(self.half), values)
-        x += project(mixed.reshape(x.shape), "out")
+        x += project(self._attention(heads).reshape(*x.shape[:2], -1), "out")
         h = self._normalised(x, layer["gains"][1])
         return x + project(jax.nn.silu(project(h, "gate")) * project(h, "up"), "down")
+
+
+@dataclasses.dataclass(frozen=True)
+class Qwen(Decoder):
+    """Of Qwen3-0.6B's shape, with grouped heads, rotary positions and JAX's own attention."""
+
+    width: int = 1024
+    inner: int = 3072
+    depth: int = 28
+    heads: int = 16
+    key_heads: int = 8
+    head_width: int = 128
+    implementation: Any = None  # That of `jax.nn.dot_product_attention`.
+
+    @property
+    def _shapes(self) -> dict[str, tuple[int, int]]:
+        return super()._shapes | {
+            "qkv": (self.width, (self.heads + 2 * self.key_heads) * self.head_width),
+            "out": (self.heads * self.head_width, self.width),
+        }
+
+    def _attention(self, heads: jax.Array) -> jax.Array:
+        heads = heads.reshape(*heads.shape[:2], -1, self.head_width)
+        queries, keys, values = jnp.split(heads, [self.heads, self.heads + self.key_heads], axis=2)
+        half = self.head_width // 2
+        angles = jnp.arange(self.tokens)[:, None, None] * 1e6 ** (-jnp.arange(half) / half)
+        cos, sin = jnp.cos(angles), jnp.sin(angles)
+
+        def rotated(x: jax.Array) -> jax.Array:
+            a, b = jnp.split(self._normalised(x.astype(jnp.float32), 1), 2, axis=-1)
+            return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], -1).astype(self.half)
+
+        return jax.nn.dot_product_attention(
+            rotated(queries),
+            rotated(keys),
+            values,
+            is_causal=True,
+            implementation=self.implementation,
+        )
 
 
 def unedited(model: Decoder) -> Decoder:

@@ -51,13 +51,18 @@ def reference(chip: Chip) -> None:
 def estimate(chip: Chip) -> None:
     if chip != T4:
         return
-    model = Decoder(chip.half)
-    needs = {
-        "Unedited, with recompute": steps.recomputed(chip, model),
-        "Tuned by hand": steps.whole_step(chip, ours(), model, tiled=True, fused=True),
-    }
-    rows = ([name, 1000 * seconds_on_a_t4(need.hlo)] for name, need in needs.items())
-    table(["A fused step that does not close its window", "Estimated ms"], rows)
+
+    def cells(need: steps.Need) -> str:
+        return f"{1000 * seconds_on_a_t4(need.hlo):,.0f} ({need.total / GIB:.2f})"
+
+    def ways(model: Decoder) -> list[str]:
+        tuned = steps.whole_step(chip, ours(), model, tiled=True, fused=True)
+        return [cells(steps.recomputed(chip, model)), cells(tuned)]
+
+    models = {"The reference decoder": Decoder(chip.half)}
+    models |= {f"Qwen, {n:,} tokens": decoders.Qwen(chip.half, tokens=n) for n in (2048, 8192)}
+    header = ["An open window's step: estimated ms (GiB)", "With recompute", "Tuned by hand"]
+    table(header, ([name, *ways(model)] for name, model in models.items()))
 
 
 def unrolled(chip: Chip) -> None:

@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import random_attention
 import random_tilings
 
 import jaxaccum
@@ -243,12 +244,14 @@ def recomputed_error_of(seed):
 
 if __name__ == "__main__":
     checks = {"value_and_grad": error_of, "fuse": fused_error_of, "recompute": recomputed_error_of}
+    checks["attention"] = lambda seed: distance(*random_attention.outcomes(seed))
     any_wrong = False
     for name in sys.argv[2:] or checks:
         errors = []
         for seed in range(int(sys.argv[1])):
             errors.append(checks[name](seed))
-            jax.clear_caches()
+            if seed % 20 == 0:
+                jax.clear_caches()
         wrong = [seed for seed, error in enumerate(errors) if not error < 1e-4]
         print(
             f"{name}, JAX {jax.__version__}: largest error {max(errors):.1e}, wrong seeds {wrong}"

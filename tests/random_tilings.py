@@ -186,6 +186,12 @@ CHANGES = {
     "custom_jvp": lambda x, a, b, given: steeper(x),
     "clipping": lambda x, a, b, given: clipping(x),
     "normalising": lambda x, a, b, given: normalising(x),
+    "banned": lambda x, a, b, given: x.at[(slice(None),) * a + (slice(-2, None),)].set(-3),
+    "margin": lambda x, a, b, given: x.at[(slice(None),) * a + (given["labels"][:5] * 2 - 3,)].add(
+        1
+    ),
+    "less its maximum": lambda x, a, b, given: x - x.max((*{a, b},), keepdims=True),
+    "both ways": lambda x, a, b, given: jax.nn.softmax(x, a) + jax.nn.softmax(x, b),
     "rounding": lambda x, a, b, given: rounding(x),
     "decaying": lambda x, a, b, given: sliced(None, -1)(decaying(x), a, b, given),
     "lifted": lambda x, a, b, given: lifted(x),

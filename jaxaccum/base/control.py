@@ -7,6 +7,7 @@ from typing import TypeVar
 import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
+from jax.experimental.layout import Layout, with_layout_constraint
 
 from jaxaccum.base import compat, trees
 from jaxaccum.base.trees import Arrays
@@ -65,6 +66,14 @@ def varying_as(inputs: trees.PyTree) -> Callable[[trees.PyTree], trees.PyTree]:
     """Inside `shard_map`, a loop's carry must vary over the same devices before and after."""
     axes = frozenset().union(*map(compat.varying_axes, trees.pick(inputs)[0]))
     return functools.partial(jax.tree.map, lambda x: compat.vary(x, axes))
+
+
+def in_row_major(x: jax.Array) -> jax.Array:
+    """Keeps a GPU's compiler from making a transposed copy of the whole that `x` is read from."""
+    if x.ndim < 2 or not trees.is_inexact(x) or jax.typeof(x).sharding.mesh.size > 1:
+        return x
+    fixed = functools.partial(with_layout_constraint, layouts=Layout(tuple(range(x.ndim))))
+    return jax.lax.platform_dependent(x, cuda=fixed, default=lambda x: x)
 
 
 def hidden_zero() -> jax.Array:

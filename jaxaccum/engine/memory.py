@@ -14,7 +14,7 @@ from jaxaccum.diagnostics.memory import Temporary, compiled_bytes, largest_in
 from jaxaccum.engine.state import EngineState
 from jaxaccum.engine.steps import microstep
 from jaxaccum.engine.steps.programs import Programs, parted
-from jaxaccum.passes.recompute import explained
+from jaxaccum.passes.recompute import recompute
 from jaxaccum.passes.recompute.explanation import Decision, described, readable
 
 
@@ -84,7 +84,7 @@ def measure(
     parts["activations and scratch"] = max(total - sum(parts.values()), 0)
     temporaries = largest_in(compiled[largest].as_text() or "", count=4)
     scored = functools.partial(microstep.scored, programs.setup)
-    whole = explained(scored, state, batch).whole[:4] if programs.setup.recomputes else ()
+    whole = recompute(scored).explain(state, batch).whole[:4] if programs.setup.recomputes else ()
     return Memory(total=total, parts=parts, programs=needs, largest=tuple(temporaries), whole=whole)
 
 

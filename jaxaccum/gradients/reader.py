@@ -179,7 +179,7 @@ class Reader:
                 return Mixed(Cause.COMPARES, result)
             return for_row(product_of(kind, FOR_EACH_ROW), row)
         assert result.maker is not None
-        if axes[0] in _written_axes(result):
+        if axes[0] in getattr(params.get("dimension_numbers"), "scatter_dims_to_operand_dims", ()):
             return Mixed(Cause.COMPARES, result)
         if name not in _JOINING and name in tile_rules.RULES and self.growth != 1:
             cut = tile_rules.Cut(axes[0], 0, result.atom.aval.shape[axes[0]])
@@ -202,7 +202,7 @@ class Reader:
         is_shifted = name == "add" and any(x == FIXED for x in kinds)
         if name in _INDEXING and not is_shifted and len(self._row_axes(result)) < 2:
             return mixed[0]
-        if name.startswith("scatter") and not first_mixed(kinds[::2]):
+        if name in primitives.SCATTERS and not first_mixed(kinds[::2]):
             return function_of([*kinds[::2], FOR_EACH_ROW], result)
         if name in primitives.SELECTING and not isinstance(kinds[0], Mixed):
             return for_row(product_of(kinds[0], FOR_EACH_ROW), mixed[0].row)
@@ -360,14 +360,6 @@ def _row_taken(result: Value, axes: list[int]) -> Row | None:
     elif name in ("slice", "dynamic_slice") and result.atom.aval.shape[axis] == 1:
         start = params["start_indices"][axis] if name == "slice" else operands[1 + axis].literal
     return None if start is None else Row(int(start), shape[axis])
-
-
-def _written_axes(result: Value) -> Iterable[int]:
-    """Those along which `x.at[...]` changes only some entries."""
-    if result.primitive == "dynamic_update_slice":
-        sizes = zip(result.atom.aval.shape, result.operands[1].atom.aval.shape)
-        return [axis for axis, (whole, part) in enumerate(sizes) if part < whole]
-    return getattr(result.params.get("dimension_numbers"), "scatter_dims_to_operand_dims", ())
 
 
 def _added_to(old: Value, new: Value) -> list[Value]:

@@ -4,11 +4,12 @@ A pass says how some equations are computed, in ordinary JAX. All others run as 
 """
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import jax
-from jax.extend import core, source_info_util
+from jax.extend import core, linear_util, source_info_util
 from jax.tree_util import Partial
 
 from jaxaccum.base import compat, trees
@@ -123,6 +124,26 @@ def entered(eqn: Equation, run: Callable[[Jaxpr, Values], Outcome]) -> tuple[Equ
     return with_bodies(eqn, change), decisions
 
 
+def with_traced_rule(rule: Any, change: Callable[[Jaxpr], Jaxpr]) -> Any:
+    """A custom rule that gives JAX a jaxpr when it is asked, with `change` applied to that."""
+
+    def changed(call: Callable[..., Any], *args: Any) -> tuple[Any, ...]:
+        with compat.with_open_bodies():
+            jaxpr, constants, *rest = call(*args)
+            new = change(core.ClosedJaxpr(jaxpr, constants))
+        return new.jaxpr, new.consts, *rest
+
+    return around_rule(rule, changed)
+
+
+def around_rule(rule: Any, around: Callable[..., Any]) -> Any:
+    """A rule in the form that JAX keeps it in, which calls `around(rule, *args)`."""
+    if not isinstance(rule, linear_util.WrappedFun):
+        return functools.partial(around, rule)
+    wrapped = functools.partial(around, rule.call_wrapped)
+    return linear_util.wrap_init(wrapped, debug_info=rule.debug_info)
+
+
 def mapped_like(
     eqn: Equation, run: Callable[[Values], Outcome], **specs: Sequence[Any]
 ) -> Callable[[Values], Outcome]:
@@ -147,7 +168,8 @@ def scan_operands(eqn: Equation, operands: Sequence[Any]) -> tuple[Values, Value
 def scan_like(eqn: Equation, one_pass: Callable[..., Any], carry: Any, stacks: Any) -> Any:
     """`lax.scan`, in the direction of `eqn` and unrolled as far."""
     options = {name: eqn.params[name] for name in ("reverse", "unroll")}
-    return jax.lax.scan(one_pass, carry, stacks, **options)
+    length = None if jax.tree.leaves(stacks) else eqn.params["length"]
+    return jax.lax.scan(one_pass, carry, stacks, length, **options)
 
 
 def opening(opens: Callable[[Equation], bool], otherwise: Apply | None = None) -> Apply:

@@ -16,12 +16,15 @@ NEVER_ENTERED = {
     *("reduce_window", "xla_pmap", "dce_sential"),
 }
 
+# Code that JAX only calls. The last is cuDNN's attention.
+KERNELS = {"pallas_call", "ffi_call", "pure_callback", "dot_product_attention_fwd_wrapper"}
+
 PRODUCTS = {"dot_general", "conv_general_dilated", "ragged_dot_general"}
+SCATTERS = {"scatter", "scatter-add", "scatter-sub", "scatter-mul", "scatter-min", "scatter-max"}
 # The result of these is a new array, whatever the size of their operands.
-CONTRACTIONS = PRODUCTS | {
+CONTRACTIONS = PRODUCTS | SCATTERS | {
     *("reduce_sum", "reduce_max", "reduce_min", "reduce_prod", "reduce_window_sum"),
-    *("scatter", "scatter-add", "scatter-sub", "scatter-mul", "scatter-min", "scatter-max"),
-}
+}  # fmt: skip
 
 # The result of these is their first operand in another type or place, or with other axes.
 HANDING_ON = {"convert_element_type", "copy", "name", "pvary", "reshard", "sharding_constraint"}

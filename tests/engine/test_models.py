@@ -142,19 +142,15 @@ def test_the_labels_count_the_rows_if_the_inputs_disagree():
     assert state.params == 2
 
 
-@pytest.mark.parametrize("is_plain", [True, False])
-@pytest.mark.sweep
-def test_where_the_inputs_disagree_the_loss_tells_the_rows_or_nothing_is_guessed(is_plain):
-    criterion = jnp.mean if is_plain else lambda y: jnp.ones(len(y)) @ y / len(y)
-    model = lambda w, table, nodes: w * nodes
-    engine = Engine(model, GradientAccumulation(optax.sgd(1.0), 2), criterion)
-    data = [((np.ones(3), nodes), None) for nodes in (np.full(1, 10.0), np.zeros(9))]
-    if is_plain:
-        assert engine.fit(engine.init(0.0), data, progress=False)[0].params == -1
-        return
-    with pytest.raises(ValueError, match=r"lengths \[1, 3\].*weight_fn"):
+def test_where_the_inputs_disagree_the_loss_tells_the_rows_or_nothing_is_guessed():
+    model, tx = lambda w, table, nodes: w * nodes, GradientAccumulation(optax.sgd(1.0), 2)
+    data = [((np.zeros(3), nodes), None) for nodes in (np.full(1, 10.0), np.zeros(9))]
+    engine = Engine(model, tx, jnp.mean)
+    assert engine.fit(engine.init(0.0), data, progress=False)[0].params == -1
+    engine = Engine(model, tx, jnp.max)
+    with pytest.raises(ValueError, match="weight_fn"):
         engine.fit(engine.init(0.0), data, progress=False)
-    alone = Engine(model, optax.sgd(1.0), criterion)  # One batch needs no weight.
+    alone = Engine(model, optax.sgd(1.0), jnp.max)  # One batch needs no weight.
     assert alone.train_step(alone.init(0.0), data[0])[0].params == -10
 
 

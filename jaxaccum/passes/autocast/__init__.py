@@ -12,7 +12,6 @@ from typing import Any, ParamSpec, TypeVar, overload
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend import core, linear_util
 from jax.typing import DTypeLike
 
 from jaxaccum.base import arguments, compat, nnx_objects
@@ -173,17 +172,6 @@ _RULES = {"jvp_jaxpr_fun", "fwd_jaxpr_thunk", "fun_jaxpr_thunk", "bwd", "rule"}
 
 
 def _rule_in_half(key: str, rule: Any, policy: Policy) -> Any:
-    is_wrapped = isinstance(rule, linear_util.WrappedFun)
-    call = rule.call_wrapped if is_wrapped else rule
-
-    def run(*args: Any) -> Any:
-        return run_in_half(lambda: call(*args), policy)
-
-    def traced(*args: Any) -> tuple[Any, ...]:
-        with compat.with_open_bodies():
-            jaxpr, constants, *rest = call(*args)
-            new = _in_half(core.ClosedJaxpr(jaxpr, constants), policy)
-        return new.jaxpr, new.consts, *rest
-
-    new = run if key in ("bwd", "rule") else traced
-    return linear_util.wrap_init(new, debug_info=rule.debug_info) if is_wrapped else new
+    if key not in ("bwd", "rule"):
+        return interpreter.with_traced_rule(rule, lambda jaxpr: _in_half(jaxpr, policy))
+    return interpreter.around_rule(rule, lambda call, *x: run_in_half(lambda: call(*x), policy))

@@ -272,6 +272,7 @@ def _scan(eqn: Equation, slots: Slots, graph: Graph) -> Split | None:
             (arrays, carry), (position, entries) = carried, scanned
             # Unless XLA sees one opaque position, it reads and writes an entry in two kernels.
             (position,) = control.barrier([position])
+            entries = [control.in_row_major(x) if x.ndim > 2 else x for x in entries]
             inner = sums.for_pass(arrays, position, entries if eqn.params["unroll"] == 1 else ())
             entry_slots = [slot and slot.then(Entry(position)) for slot in in_loop]
             results = _run_body(

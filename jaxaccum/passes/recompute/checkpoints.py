@@ -7,23 +7,95 @@ import collections
 import functools
 import itertools
 import math
-from collections.abc import Sequence
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
+import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
 from jax.extend import core
 
-from jaxaccum.base.compat import Equation
+from jaxaccum.base import compat
+from jaxaccum.base.compat import Equation, Jaxpr
 from jaxaccum.jaxpr import interpreter, primitives
-from jaxaccum.jaxpr.graph import Program, bytes_of, within
-from jaxaccum.jaxpr.interpreter import Scope
+from jaxaccum.jaxpr.graph import Program, bytes_of, contains, variables, within
+from jaxaccum.jaxpr.interpreter import Outcome, Scope, Values
 from jaxaccum.passes.recompute.provenance import Provenance, count_products, must_run_once
-from jaxaccum.passes.recompute.tile_loop import KEPT
 
+# Names what is worth more than the memory it takes: a kernel's outputs, and a loop's small results.
+KEPT = "jaxaccum_kept"
 _POLICY = jax.checkpoint_policies.save_only_these_names(KEPT)
 
 
-def run_in_segments(program: Program, scope: Scope, repeats: int) -> None:
-    """Runs `program`, which the loops around it run so many times before the backward pass."""
+def with_kept(policy: Callable[..., Any] | None) -> Callable[..., Any]:
+    """The policy of a user's checkpoint, which also keeps what has that name."""
+    own = policy or jax.checkpoint_policies.nothing_saveable
+    return lambda *args, **params: _POLICY(*args, **params) or own(*args, **params)
+
+
+def is_kernel(eqn: Equation) -> bool:
+    """Whether it is a costly call with a backward pass of its own, such as cuDNN's attention."""
+
+    def is_costly(x: Equation) -> bool:
+        name = x.primitive.name
+        return name in primitives.KERNELS or (name in ("scan", "while") and count_products(x) > 0)
+
+    return eqn.primitive.name == "custom_vjp_call" and contains(eqn, is_costly)
+
+
+def run_once(eqn: Equation, most_kept: float) -> Equation:
+    """A kernel that keeps what its forward rule makes, if that is no more than so many bytes."""
+
+    def named(forward: Jaxpr) -> Jaxpr:
+        body = compat.open_jaxpr(forward)
+        made = set(variables(body.outvars)) - {*body.invars, *body.constvars}
+        if sum(map(bytes_of, made)) > most_kept:
+            return forward
+
+        def run(forward: Jaxpr, inputs: Values) -> Outcome:
+            results = zip(body.outvars, interpreter.evaluate(forward, inputs))
+            return [
+                checkpoint_name(x, KEPT) if made & {*variables([v])} else x for v, x in results
+            ], []
+
+        return interpreter.retraced(forward, run)[0]
+
+    rule = interpreter.with_traced_rule(eqn.params["fwd_jaxpr_thunk"], named)
+    return eqn.replace(params=eqn.params | {"fwd_jaxpr_thunk": rule})
+
+
+def scan_in_groups(
+    eqn: Equation, one_pass: Callable[..., Any], carry: Any, stacks: Any, size: int
+) -> Any:
+    """Keeps the carry only between groups of so many passes, and runs each group again."""
+    length = eqn.params["length"]
+    scan = functools.partial(interpreter.scan_like, eqn, one_pass)
+    if size >= length:
+        return scan(carry, stacks)
+
+    def grouped(carry: Any, stacks: Any) -> Any:
+        groups = jax.tree.map(lambda x: x.reshape(-1, size, *x.shape[1:]), stacks)
+        run = jax.checkpoint(scan, prevent_cse=False)
+        carry, results = jax.lax.scan(run, carry, groups, reverse=eqn.params["reverse"])
+        return carry, jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), results)
+
+    if not (rest := length % size):
+        return grouped(carry, stacks)
+    parts: list[Any] = [(grouped, slice(-rest)), (scan, slice(-rest, None))]
+    results = []
+    direction = -1 if eqn.params["reverse"] else 1
+    for run, span in parts[::direction]:
+        carry, own = run(carry, jax.tree.map(operator.itemgetter(span), stacks))
+        results.append(own)
+    return carry, jax.tree.map(lambda *x: jnp.concatenate(x), *results[::direction])
+
+
+def run_in_segments(program: Program, scope: Scope, repeats: int, keeps_last: bool) -> None:
+    """Runs `program`, which the loops around it run so many times before the backward pass.
+
+    If it `keeps_last`, its last segment and its last product are in no checkpoint.
+    """
     graph = Provenance(program)
     equations = [eqn for eqn in program.equations if graph.remade.keys().isdisjoint(eqn.outvars)]
     # An array is remade where it is used, so an equation reads what it is made from.
@@ -36,6 +108,7 @@ def run_in_segments(program: Program, scope: Scope, repeats: int) -> None:
     def run_bare(equations: Sequence[Equation]) -> None:
         scope.run([x for x in equations if not (x.outvars and x.outvars[0] in scope.values)])
 
+    products = [*itertools.accumulate(map(count_products, equations[::-1]))][::-1]  # From each on.
     # Around a loop or a checkpoint that recomputes its own work, another would do it a third time.
     is_alone = repeats == 1 or sum(count_products(eqn) > 0 for eqn in equations) == 1
     apart = [must_run_once(x) or (is_alone and _recomputes_itself(x)) for x in equations]
@@ -53,9 +126,10 @@ def run_in_segments(program: Program, scope: Scope, repeats: int) -> None:
             segment = Program(
                 [*steps.values()], [x for x in made if last_read.get(x, 0) >= own.stop]
             )
-            run = jax.checkpoint(
-                functools.partial(interpreter.run_segment, segment), policy=_POLICY
-            )
+            run: Any = functools.partial(interpreter.run_segment, segment)
+            is_head = own.stop == len(equations) or products[own.start] <= 1
+            if not (keeps_last and is_head):
+                run = jax.checkpoint(run, policy=_POLICY)
             scope.write(segment.results, run(scope.read(segment.inputs)))
     run_bare(last_work.equations)
 

@@ -32,6 +32,18 @@ class Decision(NamedTuple):
 @jax.tree_util.register_static  # So that a traced body can return it.
 @dataclasses.dataclass(frozen=True)
 class Explanation:
+    """What `recompute` does with a function's large arrays. Print it to see a table.
+
+    Each array has a `size` in bytes, a `dtype`, a `shape`, your `line` and a `reason`. One entry
+    stands for all layers that the same line makes.
+
+    Attributes:
+        attention: The scores that were taken for attention.
+        tiled: The other arrays that exist only a tile at a time.
+        whole: Those that could not be cut.
+    """
+
+    attention: tuple[Decision, ...] = ()
     tiled: tuple[Decision, ...] = ()
     whole: tuple[Decision, ...] = ()
 
@@ -45,6 +57,11 @@ class Explanation:
 
         names = (field.name for field in dataclasses.fields(cls))
         return cls(*(merged(x for part in parts for x in getattr(part, name)) for name in names))
+
+    def __str__(self) -> str:
+        kinds = {"Taken for attention:": self.attention, "Tiled:": self.tiled, "Whole:": self.whole}
+        lines = [str(x) for title, found in kinds.items() if found for x in (title, *found)]
+        return "\n".join(lines) or "No array is large enough to be cut."
 
 
 def described(size: int, dtype: str, shape: tuple[int, ...], line: str | None) -> str:

@@ -2,6 +2,9 @@
 
 A region starts at a large array, with one of its axes cut. It takes in that array's readers, and
 theirs, until only small arrays leave it. A softmax and the product after it then lie inside.
+
+If no one axis suits all readers, as with a loss over both the rows and the columns of a matrix, the
+region serves those that it can. The array is then made again for the others, in a region of theirs.
 """
 
 import collections
@@ -25,6 +28,7 @@ from jaxaccum.passes.recompute.tile_rules import Cut
 
 _DEEPEST = 64  # How far back an operand is followed, to be made inside the region.
 _ALIKE = 3  # Arrays count as being of one size if they differ by no more than this factor.
+_MOST_MADE_AGAIN = 24  # Equations. More would be an iteration, whose cost grows with each pass.
 _MOST_PRODUCTS = 12  # A tile's backward pass holds the arrays of all of them.
 
 
@@ -37,7 +41,7 @@ def tiled(program: Program, tile_bytes: int) -> tuple[Program, list[Explanation]
         found = search.region_from(eqn, pending) if search.is_start(eqn) else None
         if isinstance(found, _Growth):
             del pending[len(pending) - found.passed :]
-            pending += reversed(search.replace(found))
+            pending += reversed(search.replace(eqn, found))
             reason = f"cut along axis {found.axis}"
             decided.append(Explanation(tiled=(Decision.about(eqn, reason),)))
         else:
@@ -71,6 +75,7 @@ class _Growth(NamedTuple):
     """A region, and the equations that lay between its first and its last."""
 
     region: Region
+    exits: list[Piece]  # What is read outside it.
     own: list[Equation]  # The region replaces these. It only repeats its other steps.
     before: list[Equation]  # These do not depend on it.
     after: list[Equation]  # These wait for its results.
@@ -94,9 +99,10 @@ class _Search:
     def region_from(self, start: Equation, pending: list[Equation]) -> _Growth | str:
         """The region along the longest axis that gives one, or else what stands in its way."""
         var, reasons, reached = start.outvars[0], [], set[core.Var]()
-        for cut in _candidates(var):
+        is_new = all(size_of(x) * _ALIKE < size_of(var) for x in start.invars)
+        for may_repeat, cut in itertools.product((False, True)[: 1 + is_new], _candidates(var)):
             if step := CutEquation.of(start, cut):
-                found = self._grow(step, pending, reached)
+                found = self._grow(step, pending, reached, may_repeat)
                 if isinstance(found, _Growth):
                     return found
                 reasons.append(found)
@@ -108,7 +114,7 @@ class _Search:
         return reasons[0] if reasons else f"{interpreter.name_of(start)} cannot make it in parts"
 
     def _grow(
-        self, start: CutEquation, pending: list[Equation], reached: set[core.Var]
+        self, start: CutEquation, pending: list[Equation], reached: set[core.Var], may_repeat: bool
     ) -> _Growth | str:
         """Passes over the equations after `start`, until each large array has had its readers."""
         first = start.eqn.outvars[0]
@@ -135,7 +141,10 @@ class _Search:
                 unread.update({var: self.graph.reads(var) for var in large})
                 unread -= collections.Counter(operands)
             elif any(var in unread for var in operands):
-                return _obstacle(eqn, waits=not blocked.isdisjoint(operands))
+                if not (may_repeat and eqn.primitive.name in tile_rules.RULES):
+                    return _obstacle(eqn, waits=not blocked.isdisjoint(operands))
+                unread -= collections.Counter(operands)
+                blocked.update(eqn.outvars)
             elif any(x in inside or x in blocked for x in operands) or (
                 effects_wait and has_effects
             ):
@@ -163,7 +172,7 @@ class _Search:
 
     def _trimmed(
         self, steps: list[CutEquation], before: list[Equation], passed: list[Equation], most: int
-    ) -> _Growth:
+    ) -> _Growth | str:
         """Leaves out the steps on which no large array depends, and adds those that make some."""
 
         def is_large(var: core.Var | None) -> bool:
@@ -179,32 +188,44 @@ class _Search:
         readers = (x.eqn for x in steps if not large.isdisjoint(variables(x.eqn.invars)))
         needed = [var for eqn in readers for var in eqn.outvars]
         own, _ = split_off([step.eqn for step in steps], needed)
-        region, taken = Region(), set(map(id, own))
-        for step in steps:
-            if id(step.eqn) in taken:
-                for operand in step.operands:
-                    pull(region, operand, self.graph, is_made_inside)
-                region.add(step)
-        taken |= set(map(id, before))
-        after = [eqn for eqn in passed if id(eqn) not in taken and id(eqn) not in self.gone]
-        return _Growth(region, own, before, after, len(passed) - 1, steps[0].cut.axis)
-
-    def replace(self, found: _Growth) -> list[Equation]:
-        """The equations that stand for all that the region has passed."""
-        region, own, before, after, *_ = found
+        region, cuts = Region(), {id(step.eqn): step.cut for step in steps}
         read_inside = collections.Counter(x for eqn in own for x in variables(eqn.invars))
-        cut_of = {id(step.eqn): step.cut for step in region.steps}
-        exits = [
-            Piece(var, cut_of[id(eqn)])
-            for eqn in own
-            for var in eqn.outvars
-            if self.graph.reads(var) > read_inside[var]
-        ]
-        loop = as_loop(own[0], region, exits, self.graph, self.tile_bytes, tiled)
+        exits, again = list[Piece](), list[Equation]()
+        for eqn in reversed(own):
+            wanted = [var for var in eqn.outvars if self.graph.reads(var) > read_inside[var]]
+            if any(map(is_large, wanted)):
+                again.append(eqn)
+                read_inside.subtract(variables(eqn.invars))
+            else:
+                exits[:0] = [Piece(var, cuts[id(eqn)]) for var in wanted]
+        has_rule = any(eqn.primitive.name == "custom_vjp_call" for eqn in again)
+        if has_rule or not exits or len(again) > _MOST_MADE_AGAIN:
+            return "it cannot be made again for each of its readers"
+        taken = set(map(id, own))
+        for step in (step for step in steps if id(step.eqn) in taken):
+            for operand in step.operands:
+                pull(region, operand, self.graph, is_made_inside)
+            region.add(step)
+        # XLA fuses plain work, so a loop would only add a stack of slopes to that array.
+        if all(is_plain(x.eqn) for x in region.steps) and any(
+            cut
+            and size_of(var) >= size_of(steps[0].eqn.outvars[0])
+            and var in self.graph.activations
+            for var, cut in region.inputs
+        ):
+            return "it is made from an array that is whole"
+        taken -= set(map(id, again))
+        own, taken = [eqn for eqn in own if id(eqn) in taken], taken | set(map(id, before))
+        after = [eqn for eqn in passed if id(eqn) not in taken and id(eqn) not in self.gone]
+        return _Growth(region, exits, own, before, after, len(passed) - 1, steps[0].cut.axis)
+
+    def replace(self, start: Equation, found: _Growth) -> list[Equation]:
+        """The equations that stand for all that the region has passed."""
+        loop = as_loop(start, found.region, found.exits, self.graph, self.tile_bytes, tiled)
         self.graph.add(loop)
         self.tried.update(loop.outvars)
-        self._drop(own)
-        return [*before, loop, *after]
+        self._drop(found.own)
+        return [*found.before, loop, *found.after]
 
     def _drop(self, equations: Sequence[Equation]) -> None:
         """Forgets these equations, and the ones that only they have read."""

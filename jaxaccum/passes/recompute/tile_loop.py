@@ -18,11 +18,11 @@ from jaxaccum.jaxpr.graph import Program, bytes_of
 from jaxaccum.jaxpr.interpreter import Outcome, Scope, Values
 from jaxaccum.passes.autocast.matmuls import with_derivative_of
 from jaxaccum.passes.recompute import tile_rules
+from jaxaccum.passes.recompute.checkpoints import KEPT
 from jaxaccum.passes.recompute.custom_rules import CustomCall
 from jaxaccum.passes.recompute.provenance import Provenance
 from jaxaccum.passes.recompute.tile_rules import Cut, Cuts, Tile
 
-KEPT = "jaxaccum_kept"  # Names a loop's results that are too small to be worth computing again.
 _ARRAYS_PER_TILE = 24  # A tile shrinks if all its arrays together outweigh so many large ones.
 _CAST = "convert_element_type"
 _VIEWS = {_CAST, "transpose", "reshape"}
@@ -140,11 +140,10 @@ def _regrouped(x: jax.Array, axis: int, count: int, sizes: tuple[int, ...], mesh
     return jax.lax.reshape(x, shape, out_sharding=sharding)
 
 
-def _from_tiles(stacks: list[jax.Array], cut: Any) -> jax.Array:
+def _from_tiles(stacks: list[jax.Array], cut: Any, maker: Equation) -> jax.Array:
     """The whole array, from the stacked tiles of each span."""
     if cut.axis is None:
-        terms = jnp.concatenate(stacks)
-        return terms.sum(0, dtype=terms.dtype)
+        return tile_rules.RULES[maker.primitive.name].join(maker, jnp.concatenate(stacks))
     axis, parts, mesh_axes = cut.axis, [], _spec(stacks[0])[cut.axis + 1]
     for x in stacks:
         size = x.shape[axis + 1] // (cut.outer * cut.inner)
@@ -200,7 +199,7 @@ def as_loop(
             for span in _spans(start, stop, max(most, 1)) if wanted else ():
                 for piece, stack in zip(wanted, on_span(span, wanted, dict(zip(inputs, values)))):
                     stacks[piece].append(stack)
-        results = [_from_tiles(stacks[piece], piece.cut) for piece in exits]
+        results = [_from_tiles(stacks[x], x.cut, graph.makers[x.var]) for x in exits]
         is_slight = sum(bytes_of(piece.var) for piece in exits) * 16 < cut_bytes
         return checkpoint_name(results, KEPT) if is_slight else results, []
 

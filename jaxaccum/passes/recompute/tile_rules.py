@@ -19,6 +19,7 @@ from jaxaccum.base.compat import Atom, Equation
 from jaxaccum.jaxpr import interpreter, primitives
 from jaxaccum.jaxpr.graph import size_of
 from jaxaccum.jaxpr.interpreter import Values
+from jaxaccum.passes.autocast.matmuls import with_derivative_of
 
 
 class Cut(NamedTuple):
@@ -56,7 +57,7 @@ Window = dict[Cut, Tile]  # The part of a result that is wanted, along one axis 
 Axes = list[int | None] | None
 
 
-def _resized(sizes: Sequence[int], window: Window) -> tuple[int, ...]:
+def resized(sizes: Sequence[int], window: Window) -> tuple[int, ...]:
     new = {cut.axis: cut.outer * tile.size * cut.inner for cut, tile in window.items()}
     return tuple(new.get(axis, size) for axis, size in enumerate(sizes))
 
@@ -75,6 +76,8 @@ class Rule(NamedTuple):
     forwards: Callable[[Equation, Cut], Cuts] = _along_any_axis  # What the results' cut might be.
     # Whether each tile of the first operand, cut along that axis, gives one term of the result.
     sums_over: Callable[[Equation, int | None], bool] = lambda eqn, axis: False
+    # From the stack of those terms to the result.
+    join: Callable[[Equation, jax.Array], jax.Array] = lambda eqn, x: x.sum(0, dtype=x.dtype)
 
 
 def operand_cuts(eqn: Equation, cut: Cut) -> Cuts | None:
@@ -109,7 +112,7 @@ def _shape(atom: Atom) -> Any:
     return atom.aval.shape if size_of(atom) else ()
 
 
-def _explicit_sharding(aval: Any) -> Any:
+def explicit_sharding(aval: Any) -> Any:
     return aval.sharding if any(aval.sharding.spec) else None
 
 
@@ -233,6 +236,27 @@ def _dynamic_slice(eqn: Equation, axis: int) -> Axes:
     return _elementwise(eqn, axis) if is_whole else None
 
 
+def _scatter(eqn: Equation, axis: int) -> Axes:
+    """Along an axis that is indexed, each tile gets all updates, and drops those of the others."""
+    numbers, (operand, _, updates) = eqn.params["dimension_numbers"], eqn.invars
+    if axis in numbers.operand_batching_dims:
+        own = numbers.scatter_indices_batching_dims[numbers.operand_batching_dims.index(axis)]
+        return [axis, own, _others(updates, numbers.update_window_dims)[own]]
+    if axis in numbers.scatter_dims_to_operand_dims:
+        can_drop = eqn.params["mode"] != jax.lax.GatherScatterMode.CLIP
+        return [axis, None, None] if axis in numbers.inserted_window_dims and can_drop else None
+    if axis in numbers.inserted_window_dims:
+        return None
+    windows = _others(operand, numbers.inserted_window_dims, numbers.operand_batching_dims)
+    own = numbers.update_window_dims[windows.index(axis)]
+    return [axis, None, own] if _shape(updates)[own] == _shape(operand)[axis] else None
+
+
+def _update(eqn: Equation, axis: int) -> Axes:
+    is_whole = _shape(eqn.invars[0])[axis] == _shape(eqn.invars[1])[axis]
+    return _elementwise(eqn, axis) if is_whole else None
+
+
 def _pools(params: dict[str, Any], axis: int) -> bool:
     names = "window_dimensions", "window_strides", "base_dilation", "window_dilation"
     return any(params[name][axis] != 1 for name in names) or any(params["padding"][axis])
@@ -258,29 +282,29 @@ def _run_with(eqn: Equation, operands: Values, **params: Any) -> Values:
 
 
 def _run_broadcast(eqn: Equation, operands: Values, window: Window) -> Values:
-    return _run_with(eqn, operands, shape=_resized(eqn.params["shape"], window))
+    return _run_with(eqn, operands, shape=resized(eqn.params["shape"], window))
 
 
 def _run_iota(eqn: Equation, operands: Values, window: Window) -> Values:
     result, axis = eqn.outvars[0].aval, eqn.params["dimension"]
     if not (cut := next((x for x in window if x.axis == axis), None)):
         return _run_broadcast(eqn, operands, window)
-    indices, shape = window[cut].indices(cut).astype(result.dtype), _resized(result.shape, window)
+    indices, shape = window[cut].indices(cut).astype(result.dtype), resized(result.shape, window)
     return [
-        jax.lax.broadcast_in_dim(indices, shape, [axis], out_sharding=_explicit_sharding(result))
+        jax.lax.broadcast_in_dim(indices, shape, [axis], out_sharding=explicit_sharding(result))
     ]
 
 
 def _run_reshape(eqn: Equation, operands: Values, window: Window) -> Values:
     result = eqn.outvars[0].aval
-    sizes = _resized(result.shape, window)
-    return _run_with(eqn, operands, new_sizes=sizes, sharding=_explicit_sharding(result))
+    sizes = resized(result.shape, window)
+    return _run_with(eqn, operands, new_sizes=sizes, sharding=explicit_sharding(result))
 
 
 def _run_slice(eqn: Equation, operands: Values, window: Window) -> Values:
     axes = {cut.axis for cut in window}
     starts = tuple(x * (axis not in axes) for axis, x in enumerate(eqn.params["start_indices"]))
-    limits = _resized(eqn.params["limit_indices"], window)
+    limits = resized(eqn.params["limit_indices"], window)
     return _run_with(eqn, operands, start_indices=starts, limit_indices=limits)
 
 
@@ -303,6 +327,17 @@ def _is_indexed(eqn: Equation, axis: int | None) -> bool:
 
 
 @jax.numpy_dtype_promotion("standard")
+def _within_tile(given: jax.Array, cut: Cut, tile: Tile) -> tuple[jax.Array, jax.Array]:
+    """Indices along the whole axis as indices into the tile, and whether they lie in it."""
+    form = cut.outer, cut.length, cut.inner
+    nearest = given.clip(0, math.prod(form) - 1)
+    outer, position, inner = jnp.unravel_index(nearest, form)
+    position -= tile.start - cut.start
+    # An index out of bounds stays so, in the tile at that end.
+    own = (outer * tile.size + position) * cut.inner + inner + (given - nearest)
+    return own, (position >= 0) & (position < tile.size)
+
+
 def _picked_from_tile(eqn: Equation, operands: Values, cut: Cut, tile: Tile) -> jax.Array:
     """The entries of a gather that lie in this tile, and zeros for the others."""
     (part, indices), numbers = operands, eqn.params["dimension_numbers"]
@@ -310,22 +345,50 @@ def _picked_from_tile(eqn: Equation, operands: Values, cut: Cut, tile: Tile) -> 
     if (axis := next((axis for axis, (new, old) in sizes if new != old), None)) is None:
         return interpreter.as_written(eqn, [part, indices])[0]
     column, indices = numbers.start_index_map.index(axis), jnp.asarray(indices, int)
-    given, form = indices[..., column], (cut.outer, cut.length, cut.inner)
-    nearest = given.clip(0, math.prod(form) - 1)
-    outer, position, inner = jnp.unravel_index(nearest, form)
-    position -= tile.start - cut.start
-    # An index out of bounds stays so, in the tile at that end.
-    own = (outer * tile.size + position) * cut.inner + inner + (given - nearest)
-    is_here = (position >= 0) & (position < tile.size)
+    own, is_here = _within_tile(indices[..., column], cut, tile)
     indices = indices.at[..., column].set(jnp.where(is_here, own, 0))
     (picked,) = _run_with(eqn, [part, indices], unique_indices=False, indices_are_sorted=False)
     return jnp.where(jnp.expand_dims(is_here, numbers.offset_dims), picked, 0)
 
 
+def _run_scatter(eqn: Equation, operands: Values, window: Window) -> Values:
+    (part, indices, updates), ((cut, tile),) = operands, window.items()
+    if cut.axis not in (indexed := eqn.params["dimension_numbers"].scatter_dims_to_operand_dims):
+        return interpreter.as_written(eqn, operands)
+    column, indices = indexed.index(cut.axis), jnp.asarray(indices, int)
+    own, is_here = _within_tile(indices[..., column], cut, tile)
+    indices = indices.at[..., column].set(jnp.where(is_here, own, -1))
+    dropping = jax.lax.GatherScatterMode.FILL_OR_DROP
+    return _run_with(eqn, [part, indices, updates], mode=dropping, indices_are_sorted=False)
+
+
+def _run_extreme(eqn: Equation, operands: Values, window: Window) -> Values:
+    """A tile's own extreme comes with the number of its ties, which share the gradient."""
+    (extreme,), axes = interpreter.as_written(eqn, operands), eqn.params["axes"]
+    if all(cut.axis is not None for cut in window):
+        return [extreme]
+    wide = extreme.astype(trees.widened(extreme))
+    ties = jnp.sum(operands[0] == jnp.expand_dims(extreme, axes), axes, wide.dtype)
+    return [jnp.stack([wide, ties])]
+
+
+def _join_extremes(eqn: Equation, terms: jax.Array) -> jax.Array:
+    extremes, ties = terms[:, 0], jax.lax.stop_gradient(terms[:, 1])
+    extreme = (jnp.max if eqn.primitive.name == "reduce_max" else jnp.min)(extremes, 0)
+    ties = jnp.where(extremes == extreme[None], ties, 0)
+    shared = jnp.sum(extremes * (ties / ties.sum(0, keepdims=True)), 0)
+    return with_derivative_of(extreme, shared).astype(eqn.outvars[0].aval.dtype)
+
+
+def _is_reduced(eqn: Equation, axis: int | None) -> bool:
+    is_real = jnp.issubdtype(eqn.outvars[0].aval.dtype, jnp.floating)
+    return axis in eqn.params["axes"] and (is_real or eqn.primitive.name == "reduce_sum")
+
+
 def _run_draw(eqn: Equation, operands: Values, window: Window) -> Values:
     """Each number is a hash of the key and of its own 64-bit index in the flattened array."""
     result, (key,), ((cut, tile),) = eqn.outvars[0].aval, operands, window.items()
-    shape = _resized(result.shape, window)
+    shape = resized(result.shape, window)
     high = low = jnp.zeros((), jnp.uint32)
     for axis in range(key.ndim, result.ndim):
         stride = np.uint64(math.prod(result.shape[axis + 1 :]))
@@ -348,17 +411,21 @@ RULES: dict[str, Rule] = {
     **dict.fromkeys(primitives.REDUCTIONS, _without("axes")),
     **dict.fromkeys(primitives.CUMULATIVE, _unless(lambda params, x: x == params["axis"])),
     **dict.fromkeys(primitives.POOLING, _unless(_pools)),
+    **dict.fromkeys(primitives.SCATTERS, _by_axes(_scatter, run=_run_scatter)),
     "bitcast_convert_type": _by_axes(_bitcast),
     "broadcast_in_dim": _by_axes(_broadcast, run=_run_broadcast),
     "concatenate": _unless(lambda params, axis: axis == params["dimension"]),
     "conv_general_dilated": _by_axes(_convolution),
     "dot_general": _by_axes(_product),
     "dynamic_slice": _by_axes(_dynamic_slice, run=_run_selection),
+    "dynamic_update_slice": _by_axes(_update),
     "gather": _by_axes(_gather, run=_run_selection, sums_over=_is_indexed),
     "iota": _by_axes(lambda eqn, axis: [], run=_run_iota),
     "pad": _unless(lambda params, axis: any(params["padding_config"][axis])),
     "random_bits": _by_axes(_draw, run=_run_draw),
-    "reduce_sum": _without("axes", sums_over=lambda eqn, axis: axis in eqn.params["axes"]),
+    "reduce_max": _without("axes", run=_run_extreme, sums_over=_is_reduced, join=_join_extremes),
+    "reduce_min": _without("axes", run=_run_extreme, sums_over=_is_reduced, join=_join_extremes),
+    "reduce_sum": _without("axes", sums_over=_is_reduced),
     "reshape": Rule(
         _before_reshape, _run_reshape, lambda eqn, x: [_reshaped(x, eqn.invars[0], eqn.outvars[0])]
     ),

@@ -129,7 +129,7 @@ def test_early_stopping_starts_afresh_on_another_metric(tmp_path):
 @pytest.mark.sweep
 def test_another_frozen_is_named_and_has_a_way_on(steps, tmp_path):
     tx, model = GradientAccumulation(optax.sgd(1.0, 0.0), steps), lambda p, x: (p["a"] + p["b"]) * x
-    first, second = (Engine(model, tx, jnp.sum, frozen=x) for x in (lambda p: p == "b", None))
+    first, second = (Engine(model, tx, jnp.mean, frozen=x) for x in (lambda p: p == "b", None))
     old, _ = fit(first, {"a": 0.0, "b": 0.0}, tmp_path, updates=1)
     with pytest.raises(ValueError, match=r"another frozen=. It differs for b\."):
         second.train_step(old, DATA[0])
