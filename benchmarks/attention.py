@@ -1,4 +1,4 @@
-"""Attention and its gradient under `recompute`, beside a checkpointed loop over tiles of queries."""
+"""Attention and its gradient under `recompute`, beside a checkpointed loop over query tiles."""
 
 from collections.abc import Callable
 from typing import Any

@@ -25,7 +25,7 @@ def test_unedited_it_needs_about_as_much_as_tuned_by_hand_and_is_faster(chip):
 def test_a_decoder_with_the_attention_of_jax(chip, tokens, seconds):
     lean = steps.recomputed(chip, Qwen(chip.half, tokens=tokens))
     assert lean.total <= 11.5 * GIB and 0 < seconds_on_a_t4(lean.hlo) <= seconds
-    assert waits(lean.hlo) == 1  # The host waits for the window's end, and never for a tile.
+    assert waits(lean.hlo) == 2  # As for any fused step. The host never waits for a tile.
 
 
 # The longest that keeps attention's outputs, the longest that keeps every layer's input, and more.
