@@ -38,7 +38,7 @@ test-all:
 	$(MAKE) test MARKS=
 
 # As `test`, with all tests that need PyTorch, Keras and Hugging Face's libraries.
-test-loaders: $(VENV)/.with-test-loaders $(VENV)/.keras-hub
+test-loaders: $(VENV)/.with-test-loaders
 	JAXACCUM_TEST_LOADERS=1 $(MAKE) test MARKS="not slow or library"
 
 # Runs all tests on one NVIDIA GPU, but for those that need several devices.
@@ -72,7 +72,7 @@ bench-gpu: $(VENV)/.with-cuda
 
 # These compile for GPUs and TPUs that need not be there. They need Linux on x86-64.
 WITH_COMPILER := PYTHONPATH=$(abspath $(VENV))/gpu-compiler:$(CURDIR) $(BIN)/python
-chips: $(VENV)/.gpu-compiler $(VENV)/.keras-hub $(if $(filter v5e,$(CHIPS)),$(VENV)/.with-tpu)
+chips: $(VENV)/.gpu-compiler $(VENV)/.with-hub $(if $(filter v5e,$(CHIPS)),$(VENV)/.with-tpu)
 	$(WITH_COMPILER) -m chips $(CHIPS) $(ARGS)
 
 for-a-chip: $(VENV)/.gpu-compiler
@@ -85,7 +85,7 @@ test-tpu: $(VENV)/.with-test $(VENV)/.with-tpu
 	$(BIN)/python -m pytest -q -n 2 --dist worksteal chips --chips v5e $(ARGS)
 
 # Runs the notebooks and rewrites their outputs.
-notebooks: $(VENV)/.with-notebooks $(VENV)/.flax $(VENV)/.keras-hub
+notebooks: $(VENV)/.with-notebooks $(VENV)/.flax
 	$(BIN)/python -c 'from nbclient.cli import main; main()' --inplace --timeout=900 $(NOTEBOOKS)
 
 $(VENV)/.base: pyproject.toml $(wildcard constraints/*.txt)
@@ -100,12 +100,6 @@ $(VENV)/.with-%: $(VENV)/.base
 # Colab's own Flax fails with its JAX. The pins keep a later one from replacing that JAX.
 $(VENV)/.flax: $(VENV)/.base
 	$(BIN)/python -c 'import flax.nnx' 2>/dev/null || $(INSTALL) $(PINS) --upgrade flax
-	@touch $@
-
-# KerasHub asks for TensorFlow, but runs without it. This version fails with Keras 3.16.
-$(VENV)/.keras-hub: $(VENV)/.base
-	$(INSTALL) $(PINS) keras==3.15.1 kagglehub regex sentencepiece transformers
-	$(INSTALL) --no-deps keras-hub==0.32.0
 	@touch $@
 
 # The compiler needs ptxas, but no other part of CUDA. It has a folder of its own, because JAX

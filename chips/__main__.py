@@ -161,13 +161,12 @@ def autocast(chip: Chip) -> None:
 
 
 def chat_model(chip: Chip) -> None:
-    def cell(size: str, way: str, rank: int = 16) -> str:
-        need = chat.need(chip, size, way, rank)
-        return f"{need / GIB:.2f}" if need else "Too large"
+    def cell(size: str, way: str) -> str:
+        need = chat.need(chip, size, way)
+        return f"{need.total / GIB:.2f}" if need else "Too large"
 
     ways = ["full", "lora", "lora-4bit"]
     rows = [[size, *(cell(size, way) for way in ways)] for size in chat.QWEN3]
-    rows.append(["14B, rank 8", *(cell("14B", way, 8) for way in ways)])
     table(["Qwen3: GiB", *ways], rows)
 
 

@@ -1,14 +1,15 @@
-"""The step of the notebook that fine-tunes a chat model, for models of the Hub's sizes."""
+"""The step of `hub.engine`, for the sizes of Qwen3 and without their weights."""
 
 import importlib
-import tempfile
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import optax
 
+import jaxaccum
 from benchmarks.decoders import size_of
-from chips.compilers import Chip, compile_traced, on_one
-from tests.chat_job import recipes
+from chips.compilers import Chip, Plan, compile_traced, on_one
 
 # The width, the inner width, the layers and the heads of each size of Qwen3.
 QWEN3 = {
@@ -20,10 +21,13 @@ QWEN3 = {
 }
 
 
-def need(chip: Chip, size: str, way: str, rank: int = 16) -> int | None:
-    """For 2,048 tokens. It is None if the weights and their state alone do not fit."""
+def need(chip: Chip, size: str, way: str, tokens: int = 2048) -> Plan | None:
+    """`way` is full, lora or lora-4bit. It is None if the weights and their state do not fit."""
+    # Only this table needs the `hub` extra.
+    names = "jaxaccum.hub", "jaxaccum.hub.loading", "peft", "transformers"
+    hub, loading, peft, transformers = map(importlib.import_module, names)
     width, inner, depth, heads = QWEN3[size]
-    config = importlib.import_module("transformers").Qwen3Config(
+    config = transformers.Qwen3Config(
         hidden_size=width,
         intermediate_size=inner,
         num_hidden_layers=depth,
@@ -31,21 +35,19 @@ def need(chip: Chip, size: str, way: str, rank: int = 16) -> int | None:
         num_key_value_heads=8,
         tie_word_embeddings=width < 4096,
     )
-    with tempfile.TemporaryDirectory() as folder:
-        config.save_pretrained(folder)
-        job = recipes(NAME=folder, WAY=way, HALF=chip.half, RANK=rank)
+    lora = None if way == "full" else peft.LoraConfig(r=16, target_modules="all-linear")
+    architecture = loading.without_weights(config, size, lora, jnp.dtype(jnp.bfloat16))
 
-    def read(name: str) -> jax.Array:
-        variable = job["variables"][name.split(".", 3)[-1] if ".layers." in name else name]
-        zeros, shape = jnp.zeros(variable.shape, jnp.bfloat16), variable.shape
-        if "proj" in name:
-            return zeros.reshape((-1, shape[-1]) if "o_proj" in name else (shape[0], -1)).T
-        return zeros.T if name == "lm_head" else zeros
+    def read(name: str, like: Any) -> jax.Array:
+        return jnp.zeros(like.shape)
 
-    job["read"] = read
-    trained, base = (jax.eval_shape(job[name]) for name in ("untrained", "frozen_base"))
-    rows = jax.ShapeDtypeStruct((1, 2048, 3), jnp.int32)
-    args = on_one(chip, (trained, jax.eval_shape(job["tx"].init, trained), base, rows))
-    if size_of(args) > chip.memory:
+    model = jax.eval_shape(lambda: loading.filled(architecture, read, way == "lora-4bit"))
+    tx = jaxaccum.GradientAccumulation(optax.adamw(1e-4), 8, clip_norm=1.0)
+    engine = hub.engine(model, tx, autocast=chip.half)
+    state = engine.init({"trained": model.trained, "frozen": model.frozen})
+    if size_of(state) > chip.memory:
         return None
-    return compile_traced(chip, job["train_step"].trace(*args)).total
+    row = jax.ShapeDtypeStruct((1, tokens), jnp.int32)
+    batch = dict.fromkeys(("input_ids", "position_ids", "labels"), row)
+    traced = engine._programs.traced_for_fit(*on_one(chip, (state, batch)))
+    return compile_traced(chip, traced["accumulating"])

@@ -10,7 +10,7 @@ import jaxaccum
 
 LAYERS = [
     *("base", "jaxpr", "parallel", "core", "kernels", "passes", "gradients", "diagnostics"),
-    *("checkpoints", "data", "engine", "adapters"),
+    *("checkpoints", "data", "engine", "adapters", "hub"),
 ]
 ROOT = pathlib.Path(jaxaccum.__file__).parent
 

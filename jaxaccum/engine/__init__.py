@@ -395,7 +395,7 @@ class Engine:
         checkpoint_dir: str | os.PathLike[str] | None = None,
         checkpoint_every: int = 100,
         keep_checkpoints: int | None = 2,
-        save_frozen: bool = True,
+        save_frozen: bool | None = None,
         keep_best: str | None = None,
         best_mode: str | None = None,
         max_consecutive_skips: int | None = 50,
@@ -422,6 +422,7 @@ class Engine:
             checkpoint_every: The number of updates between checkpoints. One is saved at the end.
             keep_checkpoints: How many of the latest checkpoints to keep. `None` keeps all.
             save_frozen: With `False`, checkpoints hold only a checksum of each frozen parameter.
+                That is the default for a model from the Hub, and for no other.
             keep_best: Also keeps the checkpoint with the best value of this evaluation metric, such
                 as `"eval_loss"`, for `get_best_model`.
             best_mode: Whether the best value is the `"min"` or the `"max"`. A loss, a perplexity
@@ -439,6 +440,7 @@ class Engine:
                 has trained further than that, or a save fails.
         """
         arguments.function("callback", callback, optional=True)
+        save_frozen = self._setup.model.saves_frozen if save_frozen is None else save_frozen
         run = Run(
             self._programs,
             self._loading,

@@ -93,62 +93,59 @@ def test_equinox_attention_with_a_key_for_each_row():
     assert_lean_and_same(loss_fn, params)
 
 
-TEXT = {"token_ids": IDS, "padding_mask": IS_REAL}
-SIZES = {"num_layers": 2, "hidden_dim": 8, "intermediate_dim": 16, "dropout": 0.2}
-SIZES |= {"vocabulary_size": WORDS}
-GROUPED = {"num_query_heads": 4, "num_key_value_heads": 2, "head_dim": 2}
+SIZES = {"num_hidden_layers": 2, "num_attention_heads": 2, "hidden_size": 8, "vocab_size": WORDS}
+SIZES |= {"intermediate_size": 16}
 IMAGES = np.float32(rng.normal(size=(2, 32, 32, 3)))
-HUB = {
-    "GPT-2": lambda hub: (
-        hub.GPT2CausalLM(hub.GPT2Backbone(num_heads=2, max_sequence_length=80, **SIZES)),
-        TEXT,
-    ),
-    "Qwen3": lambda hub: (hub.Qwen3CausalLM(hub.Qwen3Backbone(**GROUPED, **SIZES)), TEXT),
-    "Gemma": lambda hub: (
-        hub.GemmaCausalLM(hub.GemmaBackbone(**GROUPED, **SIZES, attention_logit_soft_cap=30.0)),
-        TEXT,
-    ),
-    "BERT": lambda hub: (
-        hub.BertBackbone(num_heads=2, max_sequence_length=80, **SIZES),
-        {**TEXT, "segment_ids": 0 * IDS},
-    ),
-    "T5": lambda hub: (
-        hub.T5Backbone(num_heads=2, **SIZES),
-        {f"{side}_{name}": x for side in ("encoder", "decoder") for name, x in TEXT.items()},
-    ),
-    "ViT": lambda hub: (
-        hub.ViTBackbone((32, 32, 3), 4, 2, 3, 6, 8, attention_dropout=0.2),
-        IMAGES,
+OF_TRANSFORMERS = {
+    "bert": (SIZES, {"input_ids": IDS}),
+    "vit": (
+        SIZES | {"image_size": 32, "patch_size": 4, "num_attention_heads": 4},
+        {"pixel_values": IMAGES.transpose(0, 3, 1, 2)},
     ),
 }
 
 
-def stateless_loss(model, inputs):
-    others = [variable.value for variable in model.non_trainable_variables]
+@pytest.mark.parametrize("name", OF_TRANSFORMERS)
+@pytest.mark.slow
+@pytest.mark.library
+def test_an_encoder_of_transformers(name):
+    torch, torchax, transformers = map(optional, ("torch", "torchax", "transformers"))
+    sizes, inputs = OF_TRANSFORMERS[name]
+    config = transformers.AutoConfig.for_model(name, **sizes)
+    module = transformers.AutoModel.from_config(config, attn_implementation="eager").eval()
+    tensors = dict(module.named_parameters()) | dict(module.named_buffers())
+    arrays = {key: jnp.asarray(x.detach().numpy()) for key, x in tensors.items()}
+    params = {key: arrays[key] for key, _ in module.named_parameters()}
 
     def loss_fn(params):
-        outputs, state = model.stateless_call(params, others, inputs, training=True)
-        outputs = jax.tree.leaves(outputs)
-        return sum(jnp.sin(jax.nn.log_softmax(x)[..., 0]).sum() for x in outputs), state
+        with (env := torchax.default_env()):
+            weights, given = env.j2t_iso((arrays | params, jax.tree.map(jnp.asarray, inputs)))
+            hidden = torch.func.functional_call(module, weights, kwargs=given).last_hidden_state
+        return jnp.sin(env.t2j_iso(hidden)).sum(), ()
 
-    return loss_fn, [variable.value for variable in model.trainable_variables]
+    assert_lean_and_same(loss_fn, params)
 
 
-@pytest.mark.parametrize("name", HUB)
-@pytest.mark.sweep
-@pytest.mark.library
-def test_a_model_of_keras_hub(name):
-    # Gemma looks for rows that are all masked, in a reduction that XLA does without the mask.
-    most = 2 * TOKENS**2 - (name != "Gemma")
-    assert_lean_and_same(*stateless_loss(*HUB[name](optional("keras_hub").models)), most)
+class ResidualNetwork(nn.Module):
+    @nn.compact
+    def __call__(self, x):
+        normed = lambda x: nn.BatchNorm(False)(nn.Conv(64, (3, 3), use_bias=False)(x))
+        x = normed(x)
+        for _ in range(4):
+            x = nn.relu(x + normed(nn.relu(normed(x))))
+        return x
 
 
 @pytest.mark.slow
-@pytest.mark.library
 def test_a_residual_network_with_batch_norm():
-    hub = optional("keras_hub").models
-    model = hub.ResNetBackbone([64], [3], [64], [4], [1], "basic_block")
-    loss_fn, params = stateless_loss(model, IMAGES[:, :24, :24])
+    model, images = ResidualNetwork(), IMAGES[:, :12, :12]
+    variables = model.init(KEY, images)
+    params = variables["params"]
+
+    def loss_fn(params):
+        x, state = model.apply(variables | {"params": params}, images, mutable="batch_stats")
+        return jnp.sin(x).sum(), state
+
     losses = recompute(loss_fn, tile_bytes=TILE // 2), loss_fn
     new, old = (jax.jit(jax.value_and_grad(fn, has_aux=True))(params) for fn in losses)
     assert relative_error(new, old) < 1e-4

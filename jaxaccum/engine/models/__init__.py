@@ -1,5 +1,6 @@
 """One pure interface to plain functions and to NNX, Linen and Equinox models."""
 
+import dataclasses
 import importlib
 from typing import Any
 
@@ -15,6 +16,8 @@ def adapt(model: object, frozen: Frozen, *, switch_modes: bool) -> FunctionModel
     is_nnx = arguments.is_from(model, "flax.nnx", "Module") and frozen is not None
     ties = importlib.import_module("flax.nnx").find_duplicates(model) if is_nnx else ()
     modes = Modes(switch_modes, Freezing(frozen, ties))
+    if isinstance(model, FunctionModel):  # `hub` brings its own.
+        return dataclasses.replace(model, modes=modes)
     for library, adapter in _ADAPTERS.items():
         if arguments.is_from(model, library, "Module"):
             return importlib.import_module(f"{__name__}.{adapter}").Model(model, modes)
@@ -33,8 +36,8 @@ def adapt(model: object, frozen: Frozen, *, switch_modes: bool) -> FunctionModel
         )
     if arguments.is_from(model, "torch.nn", "Module"):
         raise TypeError(
-            f"{type(model).__name__} is a PyTorch model, which JAX cannot train. Load its weights "
-            "into the same model from a library for JAX, such as KerasHub."
+            f"{type(model).__name__} is a PyTorch model, which JAX cannot train as it is. For a "
+            "causal language model of transformers, use jaxaccum.hub.load and hub.engine."
         )
     if isinstance(model, type) or not callable(model):
         raise TypeError(

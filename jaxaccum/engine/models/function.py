@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 import jax
 import optax
@@ -88,6 +88,7 @@ class Variables(NamedTuple):
 class FunctionModel(Generic[Module]):
     model: Module
     modes: Modes
+    saves_frozen: ClassVar[bool] = True  # Whether checkpoints hold its frozen weights by default.
 
     def init(self, given: Variables, inputs: Call | None, key: jax.Array) -> Variables:
         """Completes what the user gave to `Engine.init`."""

@@ -1,0 +1,158 @@
+"""A model from the Hub gives PyTorch's logits and gradients, or is refused."""
+
+import json
+import shutil
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import tiny
+from helpers import relative_error
+from tiny import hub, in_torch, logits_in_torch, saved, torch
+
+import jaxaccum
+
+IDS = np.random.default_rng(0).integers(3, tiny.WORDS, (2, 24))
+POSITIONS = np.array([[*range(9), *range(15)], [*range(24)]])
+
+
+def as_in_torch(model, arrays):
+    """The stacks, taken apart."""
+    found = {}
+    for name, names in model.architecture.arrays():
+        if name in arrays:
+            found |= dict(
+                zip(names, arrays[name] if model.architecture.is_stacked(name) else [arrays[name]])
+            )
+    return found
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+@pytest.mark.sweep
+@pytest.mark.library
+def test_packed_texts_get_the_logits_and_gradients_that_each_has_alone(family, tmp_path):
+    model, theirs = hub.load(saved(tmp_path, family)), in_torch(tmp_path)
+    alone = [theirs(torch.tensor(x[None])).logits[0] for x in (IDS[0, :9], IDS[0, 9:], IDS[1])]
+    torch.cat(alone).sin().sum().backward()
+
+    def loss_fn(trained):
+        logits = model.with_trained(trained)(IDS, POSITIONS)
+        return jnp.sin(logits).sum(), logits
+
+    lean = jaxaccum.recompute(loss_fn, tile_bytes=2**14)
+    grads, logits = jax.jit(jax.grad(lean, has_aux=True))(model.trained)
+    assert relative_error(logits, torch.cat(alone).detach().numpy()) < 1e-5
+    expected = {name: x.grad.numpy() for name, x in theirs.named_parameters()}
+    assert relative_error(as_in_torch(model, grads), expected) < 1e-4
+    assert lean.explain(model.trained).attention
+    assert model.architecture.period == {"gemma3_text": 2, "gpt2": 2}.get(family, 1)
+
+
+def test_padding_on_the_left(tmp_path):
+    mask = np.arange(24) >= np.array([[5], [0]])
+    logits = hub.load(saved(tmp_path))(IDS.tolist(), attention_mask=mask)
+    with torch.no_grad():
+        expected = in_torch(tmp_path)(torch.tensor(IDS), torch.tensor(mask).long()).logits.numpy()
+    assert relative_error(logits[mask], expected[mask]) < 1e-5
+
+
+def test_adapters_have_pefts_gradient(tmp_path):
+    model = hub.load(saved(tmp_path / "base"), lora=tiny.lora(init_lora_weights=False))
+    model.save(tmp_path / "adapter")
+    theirs = tiny.peft.PeftModel.from_pretrained(
+        in_torch(tmp_path / "base"), tmp_path / "adapter", is_trainable=True
+    )
+    theirs(torch.tensor(IDS)).logits.sin().sum().backward()
+    expected = {
+        k: x.grad.numpy() for k, x in theirs.base_model.model.named_parameters() if x.requires_grad
+    }
+    grads = jax.jit(jax.grad(lambda x: jnp.sin(model.with_trained(x)(IDS)).sum()))(model.trained)
+    assert relative_error(as_in_torch(model, grads), expected) < 1e-4
+
+
+def test_four_bits_are_close_and_an_eighth_of_the_size(tmp_path):
+    model = hub.load(saved(tmp_path), lora=tiny.lora(), four_bits=True)
+    assert 0.01 < relative_error(model(IDS), logits_in_torch(in_torch(tmp_path), IDS)) < 0.25
+    matrix = model.frozen["model.layers.0.mlp.up_proj.base_layer.weight"]
+    assert sum(x.nbytes for x in matrix.values()) == 2 * 64 * (32 + 4)
+
+
+def test_four_bits_take_the_nearest_of_the_published_levels():
+    from jaxaccum.hub.four_bits import packed, unpacked
+
+    weights = np.float32([np.linspace(-3, 3, 64), np.zeros(64)])
+    found = np.asarray(unpacked(packed(jnp.asarray(weights))))
+    levels = np.unique(found[0])
+    assert len(levels) == 16 and not found[1].any()
+    assert np.allclose(
+        levels[[1, 6, 7, 8, 14]] / 3, [-0.6962, -0.0911, 0, 0.0796, 0.7230], atol=1e-4
+    )
+    assert np.array_equal(found[0], levels[abs(weights[0, :, None] - levels).argmin(1)])
+
+
+def test_only_the_files_of_the_index_are_read_and_their_type_is_kept(tmp_path):
+    folder = saved(tmp_path / "model", dtype="bfloat16", shard="50KB")
+    other = saved(tmp_path / "other", initializer_range=1.0)
+    shutil.copy(other / "model.safetensors", folder / "model-00099-of-00099.safetensors")
+    assert {x.dtype.name for x in hub.load(folder).trained.values()} == {"bfloat16"}
+    expected = logits_in_torch(in_torch(folder, dtype=torch.float32), IDS)
+    assert relative_error(hub.load(folder, dtype=jnp.float32)(IDS), expected) < 1e-5
+
+
+def with_settings(folder, **settings):
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | settings))
+    return folder
+
+
+def test_a_head_that_differs_from_the_embedding_is_not_tied_to_it(tmp_path):
+    with_settings(saved(tmp_path, tie_word_embeddings=False), tie_word_embeddings=True)
+    assert relative_error(hub.load(tmp_path)(IDS), logits_in_torch(in_torch(tmp_path), IDS)) < 1e-5
+
+
+DYNAMIC = {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}
+REFUSED = {
+    "quantised": lambda x: with_settings(saved(x), quantization_config={"quant_method": "fp8"}),
+    "float8_e4m3fn.*16 or 32 bits": lambda x: saved(x, dtype="float8_e4m3fn"),
+    r"has no model.layers.2": lambda x: with_settings(saved(x), num_hidden_layers=3),
+    "JAX cannot run": lambda x: saved(x, rope_parameters=DYNAMIC),
+    "would see each other": lambda x: saved(x, "bloom"),
+    "not causal|cannot run": lambda x: saved(x, "gemma3_text", use_bidirectional_attention=True),
+}
+
+
+@pytest.mark.parametrize("cause", REFUSED)
+def test_what_cannot_be_run_faithfully_is_refused(cause, tmp_path):
+    with pytest.raises(ValueError, match=cause):
+        hub.load(REFUSED[cause](tmp_path))
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"four_bits": True}, "Pass lora="),
+        ({"dtype": jnp.int8}, "dtype must be"),
+        ({"lora": {"r": 4}}, "must be a peft.LoraConfig"),
+        ({"lora": tiny.lora(use_dora=True)}, "use_dora=True"),
+        ({"lora": tiny.lora(modules_to_save=["norm"])}, "modules_to_save"),
+        ({"lora": tiny.lora(target_modules=["embed_tokens"])}, "not model.embed_tokens"),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:Model has `tie_word")
+def test_bad_options_are_named(options, cause, tmp_path):
+    with pytest.raises((TypeError, ValueError), match=cause):
+        hub.load(saved(tmp_path), **options)
+
+
+@pytest.mark.slow
+@pytest.mark.library
+def test_smollm2_gives_pytorchs_logits_and_answer():
+    name, question = "HuggingFaceTB/SmolLM2-135M-Instruct", tiny.chat("Name a fruit.")["messages"]
+    model, theirs = hub.load(name, dtype=jnp.float32), in_torch(name, dtype=torch.float32)
+    ids = model.tokenizer.apply_chat_template(question, add_generation_prompt=True)["input_ids"]
+    assert relative_error(model([ids]), logits_in_torch(theirs, [ids])) < 1e-4
+    answer = theirs.generate(torch.tensor([ids]), max_new_tokens=6, do_sample=False)[0, len(ids) :]
+    assert model.generate(question, max_new_tokens=6) == model.tokenizer.decode(
+        answer, skip_special_tokens=True
+    )
