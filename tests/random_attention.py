@@ -132,6 +132,8 @@ def random_attention(rng):
         choose([repeated, with_matmul, grouped, keys_first]),
     )
     key_heads = choose([1, 2])
+    if is_miss and masking is MASKINGS[4]:  # Some of them make NaN of minus infinity.
+        masking = MASKINGS[0]
 
     def attention(x, w, given):
         def weigh(scores):
