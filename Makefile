@@ -64,10 +64,10 @@ lint: $(VENV)/.with-lint
 	$(BIN)/python -m ruff format --check .
 	$(BIN)/python -m mypy
 
-bench: $(VENV)/.base
+bench: $(VENV)/.with-hub
 	$(BIN)/python -m benchmarks $(ARGS)
 
-bench-gpu: $(VENV)/.with-cuda
+bench-gpu: $(VENV)/.with-cuda $(VENV)/.with-hub
 	$(BIN)/python -m benchmarks.gpu $(ARGS)
 
 # These compile for GPUs and TPUs that need not be there. They need Linux on x86-64.

@@ -20,6 +20,7 @@ GROUPS = [
     "replicas",
     "engine",
     "checkpoints",
+    "hub",
 ]
 
 

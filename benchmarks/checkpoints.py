@@ -59,7 +59,7 @@ def measure(gib: int, repeats: int) -> list[Any]:
         with tempfile.TemporaryDirectory() as folder:
             runs.append(seconds_blocked(folder, gib))
     with tempfile.TemporaryDirectory() as folder:
-        extra = [in_new_process("checkpoints", f"{folder}/run", str(gib)) for _ in range(2)]
+        extra = [in_new_process("checkpoints", f"{folder}/run", str(gib))[0] for _ in range(2)]
     return [gib, *map(statistics.median, zip(*runs)), *extra]
 
 

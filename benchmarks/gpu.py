@@ -3,6 +3,7 @@
 import argparse
 import concurrent.futures
 import dataclasses
+import importlib
 import os
 import subprocess
 import sys
@@ -15,8 +16,9 @@ import numpy as np
 import optax
 
 import jaxaccum
-from benchmarks.decoders import Decoder, autocast_loss, count_tokens, engine_for, smollm2_1_7b
-from benchmarks.harness import Runner, looping, race, table
+from benchmarks import pytorch
+from benchmarks.decoders import Decoder, Qwen, autocast_loss, count_tokens, engine_for, smollm2_1_7b
+from benchmarks.harness import Runner, in_new_process, looping, race, table
 from benchmarks.training import (
     FLOOR,
     STEPS,
@@ -116,6 +118,45 @@ LARGE_WAYS: dict[str, Callable[[Decoder], Runner]] = {
 }
 
 
+def in_pytorch(model: Qwen, device: str = "cuda") -> Runner:
+    ids = np.random.default_rng(0).integers(0, model.vocabulary, (STEPS, 1, model.tokens))
+    return pytorch.runner(pytorch.qwen(model), [{"input_ids": x, "labels": x} for x in ids], device)
+
+
+def with_cudnn(model: Qwen) -> Runner:
+    model = dataclasses.replace(model, implementation="cudnn")
+    return own_step(model, model.tiled_loss)
+
+
+QWEN_WAYS: dict[str, Callable[[Qwen], Runner]] = {
+    "Unedited, with recompute": lambda model: own_step(model, model.recomputed_loss),
+    "By hand, with cuDNN's attention": with_cudnn,
+    "PyTorch, with checkpointing": in_pytorch,
+}
+
+
+def print_time_and_peak(name: str) -> None:
+    way = QWEN_WAYS[name]
+    if way is with_cudnn and float(jax.devices()[0].compute_capability) < 8:
+        return print("nan nan")  # cuDNN has no attention for such a card.
+    if way is in_pytorch:
+        jax.config.update("jax_platforms", "cpu")  # Or JAX would take the card's memory.
+    ms = race({name: way(Qwen(HALF))}, rounds=3)[name] / STEPS
+    if way is in_pytorch:
+        peak = importlib.import_module("torch").cuda.max_memory_allocated()
+    else:
+        peak = jax.devices()[0].memory_stats()["peak_bytes_in_use"]
+    print(ms, peak / GIB)
+
+
+def peers() -> None:
+    """A process for each, since JAX and PyTorch do not share a card's memory."""
+    found = {name: in_new_process("gpu", "--peer", name) for name in QWEN_WAYS}
+    own = found["Unedited, with recompute"][0]
+    rows = ([name, ms, ms / own, gib] for name, (ms, gib) in found.items())
+    table(["Qwen3-0.6B's shape", "ms per micro-step", "Time / with recompute", "Peak GiB"], rows)
+
+
 def print_peak(name: str) -> None:
     """Runs two windows in this process. The peak includes compiling, which tunes kernels."""
     try:
@@ -180,15 +221,18 @@ def distance() -> None:
 
 
 def main() -> None:
-    tables = {fn.__name__: fn for fn in (memory, speed, distance)}
+    tables = {fn.__name__: fn for fn in (memory, peers, speed, distance)}
     parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu", description=__doc__)
     parser.add_argument("--tables", nargs="+", choices=tables, default=tables)
     parser.add_argument("--peak-of", help=argparse.SUPPRESS)
+    parser.add_argument("--peer", help=argparse.SUPPRESS)
     args = parser.parse_args()
     os.environ.setdefault(FRACTION, str(USABLE))  # The decoders do not fit in the default 75%.
     if args.peak_of:
         return print_peak(args.peak_of)
-    # `memory` comes first, while this process has taken nothing of the card.
+    if args.peer:
+        return print_time_and_peak(args.peer)
+    # `memory` and `peers` come first, while this process has taken nothing of the card.
     for name in (name for name in tables if name in args.tables):
         tables[name]()
     print(f"\n{jax.devices()[0].device_kind}, JAX {jax.__version__}, optax {optax.__version__}")

@@ -50,11 +50,11 @@ def peak_gib() -> float:
     return peak / (2**30 if sys.platform == "darwin" else 2**20)
 
 
-def in_new_process(group: str, *args: str) -> float:
-    """The number that a group's module prints when it is run with these arguments."""
+def in_new_process(group: str, *args: str) -> list[float]:
+    """The numbers that a group's module prints when it is run with these arguments."""
     # Through a shell that forks, since a direct child would inherit this process's peak.
     command = ["sh", "-c", '"$@"; exit $?', "sh", sys.executable, "-m", f"benchmarks.{group}"]
-    return float(subprocess.check_output([*command, *args], text=True))
+    return [float(x) for x in subprocess.check_output([*command, *args], text=True).split()]
 
 
 def table(header: list[str], rows: Iterable[list[Any]]) -> None:

@@ -44,7 +44,7 @@ def compiling(depth: int, scanned: bool) -> list[Any]:
 
 
 def main() -> None:
-    peaks = {way: in_new_process("recomputing", way) for way in WAYS}
+    peaks = {way: in_new_process("recomputing", way)[0] for way in WAYS}
     ms = race({way: runner(way) for way in WAYS}, rounds=3)
     rows = ([way, ms[way] / ms["Tuned by hand"], peaks[way]] for way in WAYS)
     table(["A fused step", "Time / tuned by hand", "The process's peak GiB"], rows)

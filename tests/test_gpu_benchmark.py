@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 import optax
 import pytest
-from helpers import relative_error
+from helpers import optional, relative_error
 
 from benchmarks import gpu
-from benchmarks.decoders import Decoder
+from benchmarks.decoders import Decoder, Qwen
 
 
 @pytest.mark.slow
@@ -27,6 +27,14 @@ def test_the_ways_with_weights_make_the_large_batchs_update():
     ):
         assert relative_error(change(gpu.WAYS[name](model)), expected) < 0.01
     assert relative_error(change(gpu.WAYS[gpu.PEER](model)), expected) > 0.05
+
+
+@pytest.mark.slow
+@pytest.mark.library
+def test_the_peer_from_pytorch_trains():
+    optional("transformers")
+    run = gpu.in_pytorch(Qwen(jnp.float32, vocabulary=50, width=16, depth=1, tokens=8), "cpu")
+    assert run() > run() > run()
 
 
 @pytest.mark.parametrize(("card", "fraction"), [(14.56, 0.95), (40, 13.83 / 40)])
