@@ -21,7 +21,9 @@ QWEN3 = {
 }
 
 
-def need(chip: Chip, size: str, way: str, tokens: int = 2048) -> Plan | None:
+def need(
+    chip: Chip, size: str, way: str, tokens: int = 2048, dtype: str = "bfloat16"
+) -> Plan | None:
     """`way` is full, lora or lora-4bit. It is None if the weights and their state do not fit."""
     # Only this table needs the `hub` extra.
     names = "jaxaccum.hub", "jaxaccum.hub.loading", "peft", "transformers"
@@ -36,7 +38,7 @@ def need(chip: Chip, size: str, way: str, tokens: int = 2048) -> Plan | None:
         tie_word_embeddings=width < 4096,
     )
     lora = None if way == "full" else peft.LoraConfig(r=16, target_modules="all-linear")
-    architecture = loading.without_weights(config, size, lora, jnp.dtype(jnp.bfloat16))
+    architecture = loading.without_weights(config, size, lora, jnp.dtype(dtype))
 
     def read(name: str, like: Any) -> jax.Array:
         return jnp.zeros(like.shape)

@@ -43,6 +43,9 @@ def with_kernels(
     large = (x for x in program.equations if x.outvars and 4 * size_of(x.outvars[0]) > tile_bytes)
     matches = filter(None, (attention_at(eqn, graph) for eqn in large))
     found = [(match, grid) for match in matches if (grid := _grid_for(match, tile_bytes))]
+    # In a model that is wider than its rows are long, attention is a small part of the work.
+    if all(size_of(match.output.atom) > math.prod(grid.lengths) for match, grid in found):
+        most_kept /= 4
     are_kept = sum(bytes_of(match.output.atom) for match, _ in found) <= most_kept
     kernels, decided, lists = {}, [], dict[object, Live]()
     for match, grid in found:
