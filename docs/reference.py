@@ -13,7 +13,8 @@ import jaxaccum
 PAGE = pathlib.Path(__file__).with_name("api.md")
 INTRODUCTION = """# API
 
-Every public name is in `jaxaccum` itself, and its submodules are private.
+Every public name is in `jaxaccum` itself, apart from those of [`jaxaccum.hub`](hub.md).
+The other submodules are private.
 [The changelog](../CHANGELOG.md) has the upgrade step for whatever changes.
 This page is made from the docstrings, by `make docs`. The examples assume
 `import jax, jax.numpy as jnp, optax, jaxaccum`. A bad argument raises a `TypeError` or a

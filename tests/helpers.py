@@ -4,6 +4,7 @@ import importlib
 import json
 import os
 import pathlib
+import re
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +18,10 @@ from jaxaccum.jaxpr.origins import Frame
 
 FIXTURES = pathlib.Path(__file__).parent / "fixtures"
 NAN = float("nan")
+
+
+def examples_in(page):
+    return re.findall(r"^```python\n(.*?)^```", page, re.M | re.S)
 
 
 def optional(library):

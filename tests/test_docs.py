@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import optax
 import pytest
-from helpers import optional
+from helpers import examples_in, optional
 
 import jaxaccum
 from docs import reference
@@ -21,7 +21,8 @@ by_name = lambda path: path.name
 
 
 def examples(text):
-    return re.findall(r"^```python\n(.*?)^```", text, re.M | re.S)
+    """Those that use the Hub need PyTorch, so tests/hub runs them."""
+    return [x for x in examples_in(text) if "import hub" not in x]
 
 
 def as_case(page):
@@ -29,9 +30,10 @@ def as_case(page):
     return pytest.param(page, id=page.name, marks=[pytest.mark.slow] if is_long else [])
 
 
-# The example on the chips' page needs the T4's compiler, so the chips' tests run it.
+# The tests of the chips and of the Hub run those two pages.
 @pytest.mark.parametrize(
-    "page", [as_case(p) for p in PAGES if examples(p.read_text()) and p.stem != "chips"]
+    "page",
+    [as_case(p) for p in PAGES if examples(p.read_text()) and p.stem not in ("chips", "hub")],
 )
 def test_the_examples_of_a_page_run_in_order(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

@@ -134,8 +134,8 @@ def value_and_grad(
         floating-point get `None`. A batch without rows or without weight gives zeros.
 
     Raises:
-        ValueError: From that function, if the loss divides by something from the batch that is not
-            one count, or draws for each row from a key that is not among its arguments.
+        ValueError: From that function, if the loss cannot be shown to be a mean over the rows,
+            or draws for each row from a key that is not among its arguments.
 
     Example:
         >>> loss_fn = lambda w, x: jnp.mean(w * x)
