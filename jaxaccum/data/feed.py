@@ -7,6 +7,7 @@ import zlib
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+from jaxaccum.base.arguments import is_from
 from jaxaccum.data import position, shuffling, windows
 from jaxaccum.data.batch import Batch, as_arrays
 from jaxaccum.data.position import Anchor, Position, Reading, checksum_with, contradicts, start_of
@@ -141,8 +142,7 @@ def seek(loader: Iterable[object], position: Position, *, is_live: bool) -> Foun
     A loader that `is_live` may be the iterator that the run has already read up to there.
     """
     anchor, start = position.anchor, None
-    # Workers that live on would begin every later epoch at the restored place too.
-    if anchor is not None and not getattr(loader, "persistent_workers", False):
+    if anchor is not None and _restores_exactly(loader):
         start = start_of(loader)
         can_go_back = start is not None or not isinstance(loader, Iterator)
         if can_go_back and (found := _from_anchor(loader, anchor, position)):
@@ -151,6 +151,16 @@ def seek(loader: Iterable[object], position: Position, *, is_live: bool) -> Foun
     if position.rows is None:
         return _by_batches(reading, position)
     return _by_rows(reading, position, position.rows, is_live=is_live)
+
+
+def _restores_exactly(loader: object) -> bool:
+    """Whether the epochs after a restored one are those of an unbroken run.
+
+    In torchdata, workers that live on would begin each of them at the restored place too. And a
+    restore takes back a number that the loader has drawn from its generator, for its workers' seed.
+    """
+    has_a_generator = is_from(getattr(loader, "generator", None), "torch", "Generator")
+    return not (has_a_generator or getattr(loader, "persistent_workers", False))
 
 
 def _from_anchor(loader: Iterable[object], anchor: Anchor, position: Position) -> Found | None:

@@ -101,8 +101,8 @@ def from_grain(size):
 
 def from_torchdata(size):
     loader = optional("torchdata.stateful_dataloader").StatefulDataLoader
-    generator = optional("torch").Generator().manual_seed(0)
-    return loader(Source(), batch_size=size, shuffle=True, generator=generator)
+    optional("torch").manual_seed(0)
+    return loader(Source(), batch_size=size, shuffle=True)
 
 
 def from_datasets(size):

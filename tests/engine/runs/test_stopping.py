@@ -139,6 +139,10 @@ LOADERS = {
     "torch, unseeded": (functools.partial(from_torch, seeded=False), True),
     "torch sampler": (with_a_distributed_sampler, True),
     "torchdata": (lambda: from_torch("torchdata.stateful_dataloader", "StatefulDataLoader"), True),
+    "torchdata, unseeded": (
+        lambda: from_torch("torchdata.stateful_dataloader", "StatefulDataLoader", seeded=False),
+        True,
+    ),
     "datasets": (from_datasets, True),
 }
 
