@@ -9,10 +9,13 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
+from jaxaccum.base import compat
 from jaxaccum.jaxpr import primitives
 from jaxaccum.jaxpr.origins import Value, are_equal
 
 _SAME = primitives.HANDING_ON | primitives.RESHAPING | {"stop_gradient"}
+# The result of these is all zeros if their first operand is.
+_KEEPING_ZEROS = primitives.LINEAR | primitives.SELECTING | {"div", "split", "unstack"}
 _COMPARISONS = {"eq", "ne", "gt", "lt", "ge", "le"}
 _LARGEST_EPSILON = 1e-3
 _DEEPEST_MASK = 20  # A mask that is applied further from the loss than this is not looked for.
@@ -62,10 +65,11 @@ def asks_if_finite(test: Value) -> bool:
 
 def is_masked(total: Value, count: Value, varies: Callable[[Value], bool]) -> bool:
     """Whether the rows add nothing to `total` where they add nothing to `count`."""
-    mask = _mask_of(count)
+    masks = _masks_of(count)
 
     def is_mask(value: Value) -> bool:
-        return bool(bare(value).atom.aval.shape) and are_equal(_mask_of(value), mask)
+        own = _mask_of(value)
+        return bool(bare(value).atom.aval.shape) and any(are_equal(own, x) for x in masks)
 
     def vanishes(value: Value, depth: int) -> bool:
         value = value.direct()
@@ -81,10 +85,22 @@ def is_masked(total: Value, count: Value, varies: Callable[[Value], bool]) -> bo
         elif name in ("select_n", "cond"):
             terms = [x for x in value.in_bodies() or operands[1:] if varies(x)]
         else:
-            terms = operands[: name in primitives.LINEAR or name == "div"]
+            terms = _added_in_a_scan(value) or _stack_of(value) or operands[: name in _KEEPING_ZEROS]
         return bool(terms) and all(vanishes(x, depth - 1) for x in terms)
 
     return vanishes(total, _DEEPEST_MASK)
+
+
+def added_to(old: Value, new: Value) -> list[Value]:
+    """The other terms, if `new` is a sum that has `old` as one of its terms."""
+    new = new.direct()
+    if new.primitive == "convert_element_type":
+        return added_to(old, new.operands[0])
+    for own, other in (new.operands, new.operands[::-1]) if new.primitive == "add" else ():
+        is_old = bare(own).key == old.key
+        if is_old or (others := added_to(old, own)):
+            return [other] if is_old else [*others, other]
+    return []
 
 
 def bare(value: Value) -> Value:
@@ -158,3 +174,29 @@ def _mask_of(value: Value) -> Value:
     ):
         return _mask_of(value.operands[0])
     return value
+
+
+def _masks_of(count: Value) -> list[Value]:
+    """Arrays that are all zeros if `count` is. It may have been summed a slice at a time."""
+    mask = _mask_of(count)
+    whole = mask.operands[:1] if mask.primitive == "transpose" else []
+    if mask.primitive == "dot_general":  # A product with ones is a sum.
+        whole = [x for x, other in (mask.operands, mask.operands[::-1]) if _number(other) == 1]
+    parts = _added_in_a_scan(mask) or _stack_of(mask) or whole
+    return [mask, *_masks_of(parts[0])] if len(parts) == 1 else [mask]
+
+
+def _added_in_a_scan(value: Value) -> list[Value]:
+    """What each pass adds, if `value` is a scan's carry that starts at 0 and is only added to."""
+    if value.maker is None or value.primitive != "scan":
+        return []
+    (new,), (constants, carried) = value.in_bodies(), compat.scan_counts(value.maker)
+    if (index := value.maker.outvars.index(value.atom)) >= carried:
+        return []
+    old = Value(new.frame, new.frame.body.invars[constants + index])
+    return added_to(old, new) if _number(value.operands[constants + index]) == 0 else []
+
+
+def _stack_of(value: Value) -> list[Value]:
+    """The array that a scan goes along, if `value` is its slice in the body."""
+    return [value.argument] if value.argument and not value.next_in_loop() else []

@@ -308,7 +308,7 @@ class Reader:
         # The loop goes over the rows. Its carry may count them, add them up, or be a random key.
         row, starts = id(body), kinds[own]
         olds = [Value(body, x) for x in body.body.invars[own]]
-        added = [_added_to(old, new) for old, new in zip(olds, body.results())]
+        added = [counts.added_to(old, new) for old, new in zip(olds, body.results())]
         for index, (old, terms, at) in enumerate(zip(olds, added, results), first):
             is_key = jnp.issubdtype(old.atom.aval.dtype, jax.dtypes.prng_key)
             cause = Cause.POSITION if terms and terms[0].literal is not None else Cause.COMPARES
@@ -360,15 +360,3 @@ def _row_taken(result: Value, axes: list[int]) -> Row | None:
     elif name in ("slice", "dynamic_slice") and result.atom.aval.shape[axis] == 1:
         start = params["start_indices"][axis] if name == "slice" else operands[1 + axis].literal
     return None if start is None else Row(int(start), shape[axis])
-
-
-def _added_to(old: Value, new: Value) -> list[Value]:
-    """The other terms, if `new` is a sum that has `old` as one of its terms."""
-    new = new.direct()
-    if new.primitive == "convert_element_type":
-        return _added_to(old, new.operands[0])
-    for own, other in (new.operands, new.operands[::-1]) if new.primitive == "add" else ():
-        is_old = counts.bare(own).key == old.key
-        if is_old or (others := _added_to(old, own)):
-            return [other] if is_old else [*others, other]
-    return []

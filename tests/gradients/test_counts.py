@@ -34,11 +34,24 @@ def tiled(y, m):
     return jaxaccum.linear_cross_entropy(y, jnp.eye(6), labels)
 
 
-def summed_in_a_loop(y, m):
+def summed_in_a_loop(y, m, divide=jnp.divide):
     def add(sums, column):
         return (sums[0] + column[0].sum(), sums[1] + column[1].sum()), None
 
-    return jnp.divide(*jax.lax.scan(add, (0.0, 0.0), ((errors(y) * m).T, m.T))[0])
+    return divide(*jax.lax.scan(add, (0.0, 0.0), ((errors(y) * m).T, m.T))[0])
+
+
+def or_zero(total, count):
+    return jnp.where(count > 0, total / count, 0)
+
+
+def masked_in_a_loop(y, m, counted=lambda mask: mask):
+    def add(sums, chunk):
+        y, mask = chunk[0], chunk[1] > 0
+        return (sums[0] + errors(y).sum(where=mask), sums[1] + counted(mask).sum()), None
+
+    chunks = jax.tree.map(lambda x: jnp.stack(jnp.split(x, 2, axis=1)), (y, m))
+    return or_zero(*jax.lax.scan(add, (0.0, 0), chunks)[0])
 
 
 def info_nce(y, m):
@@ -77,6 +90,8 @@ COUNTED = {
     "less the padding": lambda y, m: (errors(y) * m).sum() / (m.size - (m == 0).sum()),
     "Python's sum": lambda y, m: (errors(y) * m).sum() / sum(m.sum(1)),
     "summed in a loop": summed_in_a_loop,
+    "summed in a loop, and guarded": lambda y, m: summed_in_a_loop(y, m, or_zero),
+    "masked in a loop, and guarded": masked_in_a_loop,
     "for each layer": lambda y, m: jax.lax.map(lambda y: by_hand(y, m), jnp.stack([y, -y])).sum(),
     "nan_to_num": lambda y, m: jnp.nan_to_num(by_hand(y, m)),
     "normalised targets, tiled": jaxaccum.recompute(
@@ -135,6 +150,10 @@ UNWEIGHABLE = {
         "after the division",
     ),
     "a total that is not masked": (lambda y, m: errors(y).sum() / m.sum(), "maximum"),
+    "a guard on a part of the mask": (
+        lambda y, m: masked_in_a_loop(y, m, counted=lambda mask: mask[:, 1:]),
+        "maximum",
+    ),
     "by position": (lambda y, m: (errors(y).T * jnp.arange(len(y))).mean(), "coupled=True"),
     "one row less": (lambda y, m: errors(y).sum() / (len(y) + 0.5), "coupled=True"),
 }
