@@ -8,12 +8,17 @@ CALLS = {"jit", "call", "closed_call", "eval_jaxpr", CHECKPOINT}
 CUSTOM_RULES = {"custom_jvp_call", "custom_vjp_call"}
 CONTROL_FLOW = {"scan", "while", "cond"}
 # Calls that tell JAX or XLA something of their body, and so must stay calls.
-ANNOTATED_CALLS = {"remat_opt", "custom_vmap_call", "custom_dce_call", "composite", "compute_on"}
+ANNOTATED_CALLS = {
+    *("remat_opt", "custom_vmap_call", "custom_dce_call", "composite", "compute_on"),
+    "xla_metadata_call",
+}
 WITH_BODIES = CALLS | CUSTOM_RULES | CONTROL_FLOW | ANNOTATED_CALLS | {"shard_map"}
 # Solvers need all their digits, kernels are written for their types, and the rest hold no model.
 NEVER_ENTERED = {
     *("custom_linear_solve", "cudnn_fusion", "pallas_call", "custom_partitioning", "run_state"),
     *("reduce_window", "xla_pmap", "dce_sential"),
+    *("custom_fusion", "emit_pipeline", "pipeline_body", "mpmd_map", "run_scoped", "jaxpr_call"),
+    *("fusible", "core_map"),
 }
 
 # Code that JAX only calls. The last is cuDNN's attention.

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from jax.experimental import xla_metadata
 from flax import nnx
 from helpers import assert_close, assert_identical, relative_error, skip_unless_devices, x64
 from models import EquinoxNet, LinenNet, NnxNet
@@ -130,7 +131,11 @@ own_vmap = jax.custom_batching.custom_vmap(layer)
 own_vmap.def_vmap(lambda size, is_batched, x, w: (layer(x, w), True))
 
 
-@pytest.mark.parametrize("fn", [closed_call, own_vmap, jax.lax.composite(layer, "my.layer")])
+# JAX 0.7 has no such call.
+tagged = getattr(xla_metadata, "xla_metadata_call", lambda fn, tag: fn)(layer, tag="mine")
+
+
+@pytest.mark.parametrize("fn", [closed_call, own_vmap, jax.lax.composite(layer, "my.own"), tagged])
 def test_calls_of_other_kinds(fn):
     half = jax.vmap(autocast(fn, jnp.float16), (0, None))
     assert operand_types(autocast(fn, jnp.float16), X, W) == {"f16"}
