@@ -121,6 +121,18 @@ def top_k_axis(eqn: Equation) -> int:
     return eqn.params.get("axis", -1) % eqn.invars[0].aval.ndim
 
 
+def is_own_softmax(eqn: Equation) -> bool:
+    """Whether it calls JAX's softmax or log-sum-exp, which have custom rules from 0.12 on.
+
+    Those rules give what the derivative of the body gives.
+    """
+    if eqn.primitive.name != "custom_jvp_call":
+        return False
+    made = open_jaxpr(eqn.params["call_jaxpr"]).debug_info
+    is_in_jax = pathlib.Path(made.func_filename or "").is_relative_to(jax.__path__[0])
+    return is_in_jax and made.func_name in ("_softmax", "_logsumexp_impl")
+
+
 def manual_axes(eqn: Equation) -> frozenset[Any]:
     """The mesh axes that a `shard_map` maps over. They have their new name from 0.10.2."""
     return eqn.params["manual_axes" if "manual_axes" in eqn.params else "newly_manual_axes"]

@@ -22,11 +22,23 @@ def simplified(eqn: Equation, operands: Values, tile_bytes: int, flatten: Apply)
     if name == "unstack":  # Each layer can then be taken out of its stack where it is used.
         indices, axis = range(len(eqn.outvars)), eqn.params["axis"]
         return [jax.lax.index_in_dim(operands[0], index, axis, keepdims=False) for index in indices]
+    if compat.is_own_softmax(eqn):
+        return _opened_softmax(eqn, operands, flatten)
     if name == "scan" and any(
         bytes_of(x) > tile_bytes for x in eqn.outvars[compat.scan_counts(eqn)[1] :]
     ):
         return _stacking_less(eqn, operands, tile_bytes, flatten)
     return interpreter.as_written(eqn, operands)
+
+
+def _opened_softmax(eqn: Equation, operands: Values, flatten: Apply) -> Values:
+    """The maximum that it subtracts cancels out, so its derivative would only cost time."""
+
+    def inside(each: Equation, operands: Values) -> Values:
+        is_maximum = each.primitive.name == "reduce_max"
+        return flatten(each, jax.lax.stop_gradient(operands) if is_maximum else operands)
+
+    return interpreter.opening(lambda each: each is eqn, inside)(eqn, operands)
 
 
 def _stacking_less(eqn: Equation, operands: Values, tile_bytes: int, flatten: Apply) -> Values:
