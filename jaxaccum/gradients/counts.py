@@ -85,7 +85,9 @@ def is_masked(total: Value, count: Value, varies: Callable[[Value], bool]) -> bo
         elif name in ("select_n", "cond"):
             terms = [x for x in value.in_bodies() or operands[1:] if varies(x)]
         else:
-            terms = _added_in_a_scan(value) or _stack_of(value) or operands[: name in _KEEPING_ZEROS]
+            terms = (
+                _added_in_a_scan(value) or _stack_of(value) or operands[: name in _KEEPING_ZEROS]
+            )
         return bool(terms) and all(vanishes(x, depth - 1) for x in terms)
 
     return vanishes(total, _DEEPEST_MASK)

@@ -102,13 +102,14 @@ class _Trace:
         return not value.inputs(passes).isdisjoint(self.fields["params"])
 
     def divisions_like(self, division: Value) -> list[Value]:
-        """Those of the same line of the user's, in their order."""
+        """Those of the same line of the user's, in their order, unless they divide by a number."""
         line = division.frame.users_line(division.maker)
-        return [
+        found = (
             Value(at, eqn.outvars[0])
             for at, eqn in self.frame.everything()
             if eqn.primitive.name == division.primitive and at.users_line(eqn) == line
-        ]
+        )
+        return [x for x in found if x.operands[-1].literal is None]
 
 
 @dataclasses.dataclass
