@@ -170,9 +170,24 @@ def chat_model(chip: Chip) -> None:
     table(["Qwen3: GiB", *ways], rows)
 
 
+def chat_limits(chip: Chip) -> None:
+    """Of the 16 tiles of attention, one text has 10 live ones, and texts of up to 512 tokens 7."""
+    if chip != T4:
+        return
+
+    def plan(tokens: int) -> Any:
+        return chat.need(chip, "8B", "lora-4bit", tokens)
+
+    hlo = plan(2048).hlo
+    times = (f"{1000 * seconds_on_a_t4(hlo, tiles):,.0f}" for tiles in (10, 7))
+    longest = limits.longest_sequence(chip, lambda _, like: plan(like.tokens).total)
+    header = ["Four bits", "One text: estimated ms", "Packed chats: at most", "Longest sequence"]
+    table(header, [["Qwen3-8B", *times, f"{longest:,}"]])
+
+
 def main() -> None:
     of_decoders = reference, unrolled, largest, remedies, bfloat16, devices, lora, autocast
-    tables = {fn.__name__: fn for fn in (*of_decoders, estimate, chat_model)}
+    tables = {fn.__name__: fn for fn in (*of_decoders, estimate, chat_model, chat_limits)}
     parser = argparse.ArgumentParser(prog="python -m chips", description=__doc__)
     parser.add_argument("chips", nargs="+", choices=CHIPS)
     parser.add_argument(

@@ -21,9 +21,7 @@ QWEN3 = {
 }
 
 
-def need(
-    chip: Chip, size: str, way: str, tokens: int = 2048, dtype: str = "bfloat16"
-) -> Plan | None:
+def need(chip: Chip, size: str, way: str, tokens: int = 2048) -> Plan | None:
     """`way` is full, lora or lora-4bit. It is None if the weights and their state do not fit."""
     # Only this table needs the `hub` extra.
     names = "jaxaccum.hub", "jaxaccum.hub.loading", "peft", "transformers"
@@ -38,7 +36,7 @@ def need(
         tie_word_embeddings=width < 4096,
     )
     lora = None if way == "full" else peft.LoraConfig(r=16, target_modules="all-linear")
-    architecture = loading.without_weights(config, size, lora, jnp.dtype(dtype))
+    architecture = loading.without_weights(config, size, lora, jnp.dtype("bfloat16"))
 
     def read(name: str, like: Any) -> jax.Array:
         return jnp.zeros(like.shape)

@@ -35,7 +35,8 @@ class Instruction(NamedTuple):
 Body = dict[str, Instruction]
 
 
-def seconds_on_a_t4(hlo: str) -> float:
+def seconds_on_a_t4(hlo: str, open_passes: int = 0) -> float:
+    """A loop whose length the data decide is taken to make `open_passes` passes."""
     found = re.findall(r"^(ENTRY )?%([\w.\-]+) \(.*?\n(.*?)^\}", hlo, re.M | re.S)
     bodies = {"" if is_entry else name: _parsed(text) for is_entry, name, text in found}
 
@@ -45,6 +46,8 @@ def seconds_on_a_t4(hlo: str) -> float:
     def seconds(line: Instruction, body: Body) -> float:
         if passes := re.search(r'"known_trip_count":\{"n":"(\d+)"', line.attributes):
             return int(passes[1]) * total(named("body", line))
+        if line.kind == "while":
+            return open_passes and open_passes * total(named("body", line))
         if line.kind == "call":
             return total(named("to_apply", line))
         if line.kind == "fusion":

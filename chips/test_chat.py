@@ -9,10 +9,7 @@ from chips.compilers import GIB
 pytestmark = pytest.mark.only("T4")
 
 
-@pytest.mark.parametrize(
-    ("size", "dtype", "gib"),
-    [("8B", "float16", 8.5), ("8B", "bfloat16", 9.1), ("14B", "bfloat16", 13.83)],
-)
-def test_lora_fits(chip, size, dtype, gib):
+@pytest.mark.parametrize(("size", "gib"), [("8B", 8.5), ("14B", 13.83)])
+def test_lora_fits(chip, size, gib):
     optional("torchax")
-    assert chat.need(chip, size, "lora-4bit", dtype=dtype).total <= gib * GIB
+    assert chat.need(chip, size, "lora-4bit").total <= gib * GIB

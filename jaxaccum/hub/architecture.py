@@ -17,7 +17,7 @@ import numpy as np
 import torch
 import torchax
 
-from jaxaccum.base import trees
+from jaxaccum.base import control, trees
 from jaxaccum.hub.four_bits import unpacked
 
 Weights = dict[str, Any]  # By the model's own names. A stack has that of its first layer.
@@ -139,7 +139,7 @@ class Architecture:
             def one_period(x: jax.Array, entries: Any) -> tuple[jax.Array, None]:
                 for stack, (index, own) in zip(stacks, entries):
                     x, _ = self._layer(stack[0], own, x, calls[stack[0]], _key_for(key, index))
-                return x, None
+                return control.in_row_major(x), None
 
             entries = [(jnp.array(x), _within(f"{self.path}.{x[0]}.", weights)) for x in stacks]
             return jax.lax.scan(one_period, x, entries)[0]

@@ -118,7 +118,7 @@ def run_in_segments(program: Program, scope: Scope, repeats: int, keeps_last: bo
         if is_apart:
             run_bare([eqn for each in work[first:stop] for eqn in each.equations])
             continue
-        weights = [sum(map(_own_bytes, each.equations)) for each in work[first:stop]]
+        weights = [_held_bytes(each.equations) for each in work[first:stop]]
         for start, end in itertools.pairwise(_best_bounds(weights, crossing[first:stop])):
             own = slice(first + start, first + end)
             steps = {id(eqn): eqn for each in work[own] for eqn in each.equations}
@@ -139,6 +139,13 @@ def _recomputes_itself(eqn: Equation) -> bool:
     name = interpreter.name_of(eqn)
     fewest = {primitives.CHECKPOINT: 2, "scan": 1, "shard_map": 1}.get(name, math.inf)
     return count_products(eqn) >= fewest
+
+
+def _held_bytes(work: Sequence[Equation]) -> float:
+    """Of the last equation, and of the operands that those before it remake in one fusion each."""
+    *remaking, eqn = work
+    operands = {*variables(eqn.invars)} & {var for x in remaking for var in x.outvars}
+    return _own_bytes(eqn) + min(sum(map(_own_bytes, remaking)), sum(map(bytes_of, operands)))
 
 
 def _own_bytes(eqn: Equation) -> float:
