@@ -93,7 +93,8 @@ class Engine:
         frozen: The parameters not to train: a function of a path such as `"encoder/0/kernel"`, an
             NNX filter, or booleans shaped like (a prefix of) the parameters. They get no buffer and
             no optimizer state, and are never copied or donated. A frozen layer that is given in
-            inference mode stays in it. A function or a filter must match something.
+            inference mode stays in it, and a tied parameter is frozen if any of its paths is. A
+            function or a filter must match something.
         hooks: `Hook`s, which run in this order.
         switch_modes: Whether to put the model in training or inference mode for each pass. With
             `False`, its flags stay as they were given, and so do the defaults of its arguments.
