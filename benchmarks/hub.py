@@ -35,6 +35,7 @@ def ours(batch: dict[str, np.ndarray]) -> Runner:
 
 
 def theirs(batch: dict[str, np.ndarray]) -> Runner:
+    sys.modules["torchao"] = None  # PEFT refuses to work beside Colab's.
     peft, transformers = map(importlib.import_module, ("peft", "transformers"))
     base = transformers.AutoModelForCausalLM.from_pretrained(NAME, dtype="float32")
     return pytorch.runner(peft.get_peft_model(base, lora()), [batch], "cpu")

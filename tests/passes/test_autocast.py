@@ -11,9 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from jax.experimental import xla_metadata
 from flax import nnx
 from helpers import assert_close, assert_identical, relative_error, skip_unless_devices, x64
+from jax.experimental import xla_metadata
 from models import EquinoxNet, LinenNet, NnxNet
 
 import jaxaccum
