@@ -14,11 +14,13 @@ if os.environ.setdefault("JAX_PLATFORMS", "cpu") != "cpu":
     os.environ.update(XLA_PYTHON_CLIENT_PREALLOCATE="false", NVIDIA_TF32_OVERRIDE="0")
     flags += ["--xla_gpu_enable_triton_gemm=false", "--xla_gpu_deterministic_ops=true"]
 elif not os.environ.get("JAXACCUM_TEST_DEFAULT_COMPILER"):
-    # The tests mostly wait for small programs to compile, which is faster without LLVM's
-    # optimisations, and on JAX 0.7 twice as fast with XLA's older code generator.
-    flags.append("--xla_backend_optimization_level=0")
+    # The tests mostly wait for small programs to compile. That is faster in one piece and without
+    # LLVM's optimisations, and twice as fast with XLA's older code generator while it has one.
+    flags += ["--xla_backend_optimization_level=0", "--xla_cpu_parallel_codegen_split_count=1"]
     if jaxlib.startswith("0.7."):
         flags.append("--xla_cpu_use_fusion_emitters=false")
+    else:
+        flags.append("--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters=true")
 os.environ["XLA_FLAGS"] = " ".join([*flags, os.environ.get("XLA_FLAGS", "")])
 os.environ["KERAS_BACKEND"] = "jax"
 
