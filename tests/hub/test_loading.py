@@ -118,7 +118,7 @@ REFUSED = {
     r"has no model.layers.2": lambda x: with_settings(saved(x), num_hidden_layers=3),
     "JAX cannot run": lambda x: saved(x, rope_parameters=DYNAMIC),
     "would see each other": lambda x: saved(x, "bloom"),
-    "not causal|cannot run": lambda x: saved(x, "gemma3_text", use_bidirectional_attention=True),
+    "is not causal": lambda x: saved(x, is_causal=False),
 }
 
 
