@@ -37,7 +37,7 @@ COND_KEEPS_KEYS = jax.__version_info__ >= (0, 11)
 CLAMPS_NESTED_SLICES = jax.__version_info__ >= (0, 12)
 
 # Before 0.8.2, a CPU's large product goes on using an operand's old values for as long as that
-# operand keeps its address, as donated weights do. XLA reads this flag when JAX first computes.
+# operand keeps its address, as a donated one does. XLA reads this flag when JAX first computes.
 _NO_XNNPACK = "--xla_cpu_use_xnnpack=false"
 _HAS_STALE_PRODUCTS = jax.__version_info__ < (0, 8, 2)
 if _HAS_STALE_PRODUCTS:
@@ -51,7 +51,7 @@ def refuse_stale_products() -> None:
     """Raises if that flag has come too late."""
     if _HAS_STALE_PRODUCTS and jax.default_backend() == "cpu" and _products_are_stale():
         raise RuntimeError(
-            f"On this CPU, JAX {jax.__version__} multiplies by the old values of weights that have "
+            f"On this CPU, JAX {jax.__version__} multiplies by the old values of arrays that have "
             "changed, so training would be wrong. Restart Python, and import jaxaccum before JAX "
             f"computes anything or lists its devices. If you set XLA_FLAGS, add {_NO_XNNPACK}."
         )

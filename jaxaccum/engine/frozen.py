@@ -116,7 +116,7 @@ class Freezing:
 
     def _other_paths(self, path: Keys) -> list[Keys]:
         found = [path]
-        # The longest first, since the other path of a weight may itself be in a tied module.
+        # The longest first, since the other path of a parameter may be in a tied module.
         for first, *others in sorted(self.ties, key=lambda tie: -len(tie[0])):
             prefix = list(map(str, first))
             within = [x[len(first) :] for x in found if list(map(str, x[: len(first)])) == prefix]

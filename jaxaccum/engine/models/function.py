@@ -88,7 +88,7 @@ class Variables(NamedTuple):
 class FunctionModel(Generic[Module]):
     model: Module
     modes: Modes
-    saves_frozen: ClassVar[bool] = True  # Whether checkpoints hold its frozen weights by default.
+    saves_frozen: ClassVar[bool] = True  # Whether checkpoints hold its frozen base by default.
 
     def init(self, given: Variables, inputs: Call | None, key: jax.Array) -> Variables:
         """Completes what the user gave to `Engine.init`."""

@@ -83,7 +83,7 @@ class Caster:
     """Computes the products of one jaxpr, in their order. It knows atoms by their `id`."""
 
     dtype: np.dtype
-    # The jaxpr's inputs in the other half type, such as a layer's weights, also for their float32
+    # The jaxpr's inputs in the other half type, such as a layer's matrix, also for their float32
     # casts. Cast to `dtype` and kept for the backward pass, they would be a needless copy.
     halves: dict[int, jax.Array]
     # For each value that has been cast, one entry for each product that may still share that cast.

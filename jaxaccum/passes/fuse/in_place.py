@@ -1,6 +1,6 @@
 """Adds the results of a backward pass to their sums, without ever holding a result whole.
 
-A gradient is usually itself a sum: of the uses of a tied weight, of a scan's passes, of the rows
+A gradient is usually itself a sum: of the uses of a tied array, of a scan's passes, of the rows
 that an embedding looked up. This module walks the backward pass's jaxpr from its results, and gives
 each such term a *slot* in the sum that it belongs to. Then it runs the jaxpr, and adds each term
 at its slot as soon as it exists.
