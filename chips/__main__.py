@@ -63,6 +63,11 @@ def estimate(chip: Chip) -> None:
     models |= {f"Qwen, {n:,} tokens": decoders.Qwen(chip.half, tokens=n) for n in (2048, 8192)}
     header = ["An open window's step: estimated ms (GiB)", "With recompute", "Tuned by hand"]
     table(header, ([name, *ways(model)] for name, model in models.items()))
+    model = Decoder(chip.half)
+    unedited = steps.whole_step(chip, multisteps(), decoders.unedited(model))
+    tuned = steps.whole_step(chip, multisteps(), model, tiled=True)
+    rows = [["The reference decoder", cells(unedited), cells(tuned)]]
+    table(["With MultiSteps", "Unedited", "Tuned by hand"], rows)
 
 
 def unrolled(chip: Chip) -> None:
